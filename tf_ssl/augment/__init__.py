@@ -1,0 +1,1 @@
+"""Batched augmentation in `keras.ops`, with one draw per image."""

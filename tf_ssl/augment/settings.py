@@ -1,0 +1,58 @@
+"""The settings of the random views."""
+
+import dataclasses
+
+from tf_ssl.errors import UsageError
+from tf_ssl.settings import Settings, setting
+
+# One chance for both views, or one for each.
+Chance = float | tuple[float, float]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ViewSettings(Settings):
+    """Views. A chance is one number for both views, or two, as in 1.0,0.1."""
+
+    crop_area: float = setting(
+        "Smallest share of the image that a crop covers. Raise it when a small part of an image "
+        "does not show what it is.",
+        0.08, low=0.001, high=1,
+    )  # fmt: skip
+    crop_ratio: float = setting("Most that a crop is wider than tall, or taller.", 4 / 3, low=1)
+    flip: Chance = setting(
+        "Chance of a left-right flip. Use 0 for text and digits.", 0.5, low=0, high=1
+    )
+    jitter: Chance = setting(
+        "Chance of the next four changes, made in random order.", 0.8, low=0, high=1
+    )
+    brightness: float = setting("Largest shift, as a share of white.", 0.4, low=0, high=1)
+    contrast: float = setting("Contrast is scaled by 1 plus or minus this.", 0.4, low=0, high=1)
+    saturation: float = setting("Saturation is scaled by 1 plus or minus this.", 0.2, low=0, high=1)
+    hue: float = setting(
+        "Largest hue shift, in turns. Lower it when colour tells classes apart.",
+        0.1, low=0, high=0.5,
+    )  # fmt: skip
+    gray: Chance = setting(
+        "Chance of dropping colour. Lower it when colour tells classes apart.", 0.2, low=0, high=1
+    )
+    blur: Chance = setting(
+        "Chance of a Gaussian blur. Use 0 for small images.", (1.0, 0.1), low=0, high=1
+    )
+    solarize: Chance = setting(
+        "Chance of inverting the brighter half of the range.", (0.0, 0.2), low=0, high=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, value in vars(self).items():
+            if isinstance(value, tuple | list) and len(value) != 2:
+                raise UsageError(f"{name} takes one number or two. Received: {value}.")
+
+    def chance(self, name: str, view: int) -> float:
+        """Returns the chance of step `name` in view 0 or 1."""
+        value = getattr(self, name)
+        return value[view] if isinstance(value, tuple | list) else value
+
+
+# The paper's blur wipes out the detail of images up to this side; CIFAR recipes leave it out.
+LARGEST_SIDE_WITHOUT_BLUR = 64

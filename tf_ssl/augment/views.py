@@ -1,0 +1,90 @@
+"""BYOL's two view distributions (Grill et al. 2020, appendix B)."""
+
+import dataclasses
+from typing import Any
+
+import keras
+from keras import KerasTensor as Tensor
+from keras import ops
+
+from tf_ssl.augment import color, spatial
+from tf_ssl.augment.layer import Augmentation
+from tf_ssl.augment.settings import LARGEST_SIDE_WITHOUT_BLUR, ViewSettings
+
+_STEPS = ("flip", "jitter", "gray", "blur", "solarize")
+
+
+@keras.saving.register_keras_serializable("tf_ssl")
+class View(Augmentation):
+    """Crop, flip, jitter, gray, blur and solarise, with separate draws for each image.
+
+    Takes pixels 0-255, [B, H, W, 3 or 1], and returns float32 pixels of the given size.
+
+    Args:
+        size: Side of the view, or (height, width).
+        view: 0 or 1: which of the two distributions this is.
+        seed: Seeds the draws when the layer is used alone. A method brings its own.
+        **settings: Any field of `ViewSettings`, such as `flip=0`. The defaults are the paper's.
+
+    >>> View(24, flip=0)(ops.zeros((5, 32, 48, 3))).shape
+    TensorShape([5, 24, 24, 3])
+    """
+
+    draws_per_image = 18
+
+    def __init__(
+        self,
+        size: int | tuple[int, int],
+        view: int = 0,
+        seed: int | None = None,
+        name: str | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(seed=seed, name=name)
+        self.height, self.width = (size, size) if isinstance(size, int) else size
+        self.view = view
+        self.settings = ViewSettings(**settings)
+
+    def transform(self, images: Tensor, draws: Tensor) -> Tensor:
+        settings = self.settings
+        box_draws, amount_draws, order_draws = draws[:, 0:4], draws[:, 4:8], draws[:, 8:12]
+        sigma = 0.1 + 1.9 * draws[:, 12]
+        chance = {step: settings.chance(step, self.view) for step in _STEPS}
+        chosen = {step: draws[:, 13 + i] < chance[step] for i, step in enumerate(_STEPS)}
+
+        _, height, width, channels = ops.shape(images)
+        x = ops.transpose(images, (0, 3, 1, 2)) / 255
+        box = spatial.random_box(box_draws, height, width, settings.crop_area, settings.crop_ratio)
+        x = spatial.resized_crop(x, box, (self.height, self.width), chosen["flip"])
+        if channels == 1:
+            x = ops.repeat(x, 3, axis=1)
+        if chance["jitter"]:
+            limits = [settings.brightness, settings.contrast, settings.saturation, settings.hue]
+            amounts = (2 * amount_draws - 1) * ops.array(limits, "float32")
+            amounts = ops.where(chosen["jitter"][:, None], amounts, 0.0)
+            x = color.jitter(x, amounts, ops.argsort(order_draws, axis=1))
+        if chance["gray"]:
+            x = ops.where(color.per_image(chosen["gray"]), color.grayscale(x), x)
+        if chance["blur"]:
+            blurred = spatial.gaussian_blur(x, sigma, radius=min(self.height, self.width) // 20)
+            x = ops.where(color.per_image(chosen["blur"]), ops.minimum(blurred, 1.0), x)
+        if chance["solarize"]:
+            x = ops.where(color.per_image(chosen["solarize"]), color.solarize(x), x)
+        return ops.transpose(x[:, :channels] * 255, (0, 2, 3, 1))
+
+    def compute_output_shape(self, input_shape: tuple) -> tuple:
+        return (input_shape[0], self.height, self.width, input_shape[3])
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"size": (self.height, self.width), "view": self.view}
+        return {**super().get_config(), **own, **dataclasses.asdict(self.settings)}
+
+
+def view_pair(size: int | tuple[int, int], **settings: Any) -> tuple[View, View]:
+    """Returns BYOL's two views: the paper's, less the blur at 64 pixels or fewer.
+
+    `settings` changes any field of `ViewSettings`: `view_pair(32, flip=0, gray=(0.2, 0.5))`.
+    """
+    if (size if isinstance(size, int) else min(size)) <= LARGEST_SIDE_WITHOUT_BLUR:
+        settings.setdefault("blur", 0.0)
+    return View(size, view=0, **settings), View(size, view=1, **settings)

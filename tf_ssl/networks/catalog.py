@@ -1,0 +1,37 @@
+"""The ResNets that can be asked for by name."""
+
+import re
+from typing import NamedTuple
+
+from tf_ssl.errors import UsageError
+
+_BLOCKS = {
+    8: (1, 1, 1),
+    20: (3, 3, 3),
+    32: (5, 5, 5),
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+    200: (3, 24, 36, 3),
+}
+NAMES = ", ".join(f"resnet{depth}" for depth in _BLOCKS) + "; add x2, x3 or x4 for a wider one"
+LARGEST_SIDE_FOR_SMALL_STEM = 64
+
+
+class Architecture(NamedTuple):
+    blocks: tuple[int, ...]  # per stage
+    channels: int  # of the stem; each later stage doubles them
+    bottleneck: bool
+    for_cifar: bool  # three narrow stages, and shortcuts without parameters
+
+
+def architecture(name: str) -> Architecture:
+    """Looks up a name such as `resnet18` or `resnet50x2`."""
+    match = re.fullmatch(r"resnet(\d+)(?:x([1-4]))?", name)
+    if not match or int(match[1]) not in _BLOCKS:
+        raise UsageError(f"Unknown encoder {name!r}. Choose from {NAMES}.")
+    depth, width = int(match[1]), int(match[2] or 1)
+    for_cifar = len(_BLOCKS[depth]) == 3
+    return Architecture(_BLOCKS[depth], (16 if for_cifar else 64) * width, depth >= 50, for_cifar)

@@ -1,0 +1,98 @@
+"""Post-activation ResNets (He et al. 2016), with the stride on the 3x3 convolution."""
+
+import keras
+from keras import KerasTensor as Tensor
+from keras import layers, ops
+
+from tf_ssl.networks import catalog
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+def resnet(
+    name: str, image_size: int | None = None, *, small_stem: bool | None = None
+) -> keras.Model:
+    """Returns an encoder from pixels 0-255, [B, H, W, 3], to pooled features, [B, D].
+
+    Args:
+        name: `resnet8`, `20` or `32` (for small images), or `resnet18`, `34`, `50`, `101`, `152`
+            or `200`. A suffix `x2`, `x3` or `x4` multiplies every channel count.
+        image_size: Side of the input, or None for any size.
+        small_stem: Open with a 3x3 convolution at full resolution, instead of a 7x7 one and a
+            pool that divide the side by 4. The default is yes for `resnet8`, `20` and `32`, and
+            for the others up to 64 pixels.
+
+    >>> resnet("resnet20", image_size=32).output_shape
+    (None, 64)
+    """
+    design = catalog.architecture(name)
+    if small_stem is None:
+        is_small = image_size is not None and image_size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM
+        small_stem = design.for_cifar or is_small
+
+    pixels = keras.Input((image_size, image_size, 3), name="pixels")
+    x = layers.Rescaling(
+        scale=[1 / (255 * std) for std in IMAGENET_STD],
+        offset=[-mean / std for mean, std in zip(IMAGENET_MEAN, IMAGENET_STD, strict=True)],
+        dtype="float32",
+        name="normalize",
+    )(pixels)
+    x = _stem(x, design.channels, small_stem)
+    for stage, count in enumerate(design.blocks):
+        for block in range(count):
+            stride = 2 if stage > 0 and block == 0 else 1
+            x = _block(x, design, design.channels << stage, stride, f"stage{stage}_block{block}")
+    return keras.Model(pixels, layers.GlobalAveragePooling2D(name="pool")(x), name=name)
+
+
+def batch_norm(name: str) -> layers.BatchNormalization:
+    """Returns batch norm with the papers' constants; Keras's own are 0.99 and 1e-3."""
+    return layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name)
+
+
+def _stem(x: Tensor, channels: int, small: bool) -> Tensor:
+    kernel, stride = (3, 1) if small else (7, 2)
+    x = layers.ReLU(name="stem_relu")(_conv_norm(x, channels, kernel, stride, "stem"))
+    if small:
+        return x
+    # After a ReLU, padding with zeros cannot change a maximum.
+    x = layers.ZeroPadding2D(1, name="stem_pool_pad")(x)
+    return layers.MaxPooling2D(3, strides=2, name="stem_pool")(x)
+
+
+def _block(x: Tensor, design: catalog.Architecture, width: int, stride: int, name: str) -> Tensor:
+    if design.bottleneck:
+        convolutions = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+    else:
+        convolutions = [(width, 3, stride), (width, 3, 1)]
+    y = x
+    for i, (channels, kernel, step) in enumerate(convolutions):
+        if i > 0:
+            y = layers.ReLU(name=f"{name}_relu{i}")(y)
+        y = _conv_norm(y, channels, kernel, step, f"{name}_{i}")
+
+    added_channels = y.shape[-1] - x.shape[-1]
+    if added_channels and design.for_cifar:
+        x = layers.MaxPooling2D(1, strides=stride, name=f"{name}_subsample")(x)
+        x = ops.pad(x, [(0, 0), (0, 0), (0, 0), (0, added_channels)])
+    elif added_channels:
+        x = _conv_norm(x, y.shape[-1], 1, stride, f"{name}_shortcut")
+    return layers.ReLU(name=f"{name}_out")(layers.Add(name=f"{name}_add")([x, y]))
+
+
+def _conv_norm(x: Tensor, channels: int, kernel: int, stride: int, name: str) -> Tensor:
+    # With a stride, "same" pads the bottom and right only, one pixel off from the shortcut.
+    pads_first = stride > 1 and kernel > 1
+    if pads_first:
+        x = layers.ZeroPadding2D(kernel // 2, name=f"{name}_pad")(x)
+    x = layers.Conv2D(
+        channels,
+        kernel,
+        strides=stride,
+        padding="valid" if pads_first else "same",
+        use_bias=False,
+        kernel_initializer=keras.initializers.VarianceScaling(2.0, "fan_out", "untruncated_normal"),
+        name=f"{name}_conv",
+    )(x)
+    return batch_norm(f"{name}_norm")(x)
