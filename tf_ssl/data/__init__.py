@@ -1,0 +1,1 @@
+"""From folders and data sets to batches of uint8 pixels."""

@@ -1,0 +1,69 @@
+"""Turns arrays into batches that are a function of (seed, step)."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+# Returns the images at the given indices. It may use the generator to choose a part of each.
+Reader = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+
+
+def endless_batches(
+    read: Reader,
+    count: int,
+    labels: np.ndarray | None,
+    batch_size: int,
+    *,
+    seed: int,
+    first_step: int = 0,
+    shuffle: bool = True,
+) -> tf.data.Dataset:
+    """Returns full batches of images, or of (images, labels), from `first_step` on.
+
+    An epoch is `count // batch_size` steps. The few images that do not fill a batch sit out that
+    epoch, because batch norm over a small remainder would spoil a step.
+    """
+    steps_per_epoch = max(count // batch_size, 1)
+
+    @functools.lru_cache(maxsize=1)
+    def order(epoch: int) -> np.ndarray:
+        shuffled = np.random.default_rng([seed, 0, epoch]).permutation(count)
+        return shuffled if shuffle else np.arange(count)
+
+    def batch(step: int) -> tuple[np.ndarray, ...]:
+        epoch, position = divmod(int(step), steps_per_epoch)
+        places = np.arange(position * batch_size, (position + 1) * batch_size)
+        indices = order(epoch).take(places, mode="wrap")
+        images = read(indices, np.random.default_rng([seed, 1, int(step)]))
+        return (images,) if labels is None else (images, labels[indices])
+
+    return _dataset(batch, first_step, np.iinfo(np.int64).max, batch_size)
+
+
+def one_pass(images: np.ndarray, labels: np.ndarray | None, batch_size: int) -> tf.data.Dataset:
+    """Returns every image once, in order; the last batch may be short."""
+
+    def batch(step: int) -> tuple[np.ndarray, ...]:
+        rows = slice(step * batch_size, (step + 1) * batch_size)
+        return (images[rows],) if labels is None else (images[rows], labels[rows])
+
+    return _dataset(batch, 0, -(-len(images) // batch_size), None)
+
+
+def _dataset(
+    batch: Callable[[int], tuple[np.ndarray, ...]], start: int, stop: int, size: int | None
+) -> tf.data.Dataset:
+    example = batch(start)
+
+    def load(step: tf.Tensor) -> Any:
+        parts = tf.numpy_function(batch, [step], [tf.as_dtype(part.dtype) for part in example])
+        return tuple(
+            tf.ensure_shape(part, (size, *like.shape[1:]))
+            for part, like in zip(tf.nest.flatten(parts), example, strict=True)
+        )
+
+    load = tf.autograph.experimental.do_not_convert(load)
+    return tf.data.Dataset.range(start, stop).map(load).prefetch(2)

@@ -1,0 +1,66 @@
+"""The input rule as TensorFlow operations, for exported models. It mirrors `decoding.py`."""
+
+import tensorflow as tf
+
+_ORIENTATION_TAG = 0x0112
+
+
+def centre_square(images: tf.Tensor, side: int) -> tf.Tensor:
+    """Returns the middle square of [B, H, W, 3] pixels, resized to `side`, as float32."""
+    size = tf.cast(tf.shape(images)[1:3], tf.float32)
+    scale = side / tf.reduce_min(size)
+    resized = tf.raw_ops.ScaleAndTranslate(
+        images=images,
+        size=(side, side),
+        scale=tf.stack([scale, scale]),
+        translation=(side - scale * size) / 2,
+        kernel_type="keyscubic",  # with antialiasing, this is Pillow's bicubic filter
+        antialias=True,
+    )
+    return tf.ensure_shape(tf.clip_by_value(resized, 0, 255), (None, side, side, 3))
+
+
+def decode(encoded: tf.Tensor) -> tf.Tensor:
+    """Returns one JPEG or PNG file as upright uint8 [H, W, 3]; refuses other formats."""
+    is_jpeg, is_png = (
+        tf.strings.substr(encoded, 0, len(magic)) == magic for magic in (b"\xff\xd8", b"\x89PNG")
+    )
+    refusal = "from_bytes takes JPEG and PNG files. Decode others and call serving_default."
+    with tf.control_dependencies([tf.Assert(is_jpeg | is_png, [refusal])]):
+        image = tf.cond(
+            is_jpeg,
+            lambda: tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE"),
+            lambda: _on_white(tf.io.decode_png(encoded, channels=4)),
+        )
+    return _upright(image, _orientation(encoded, tf.where(is_jpeg, b"Exif\0\0", b"eXIf")))
+
+
+def _on_white(rgba: tf.Tensor) -> tf.Tensor:
+    color, alpha = tf.split(tf.cast(rgba, tf.float32), [3, 1], axis=-1)
+    return tf.cast(tf.round(255 - (255 - color) * alpha / 255), tf.uint8)
+
+
+def _orientation(encoded: tf.Tensor, marker: tf.Tensor) -> tf.Tensor:
+    """Reads the EXIF orientation, 1 to 8, from the TIFF block that follows `marker`; else 1."""
+    after_marker = tf.raw_ops.StringSplitV2(input=[encoded], sep=marker, maxsplit=1).values[1:]
+    block = tf.strings.reduce_join(after_marker)
+    tiff = tf.cast(tf.io.decode_raw(block, tf.uint8, fixed_length=1 << 16), tf.int32)
+    little_endian = tiff[0] == ord("I")
+
+    def short(at: tf.Tensor) -> tf.Tensor:
+        first, second = (tf.gather(tiff, tf.minimum(at + i, (1 << 16) - 1)) for i in (0, 1))
+        return tf.where(little_endian, first + 256 * second, 256 * first + second)
+
+    directory = short(tf.where(little_endian, 4, 6))  # the low half of a 32-bit offset
+    entries = directory + 2 + 12 * tf.range(short(directory))
+    values = tf.where(short(entries) == _ORIENTATION_TAG, short(entries + 8), 1)
+    orientation = tf.reduce_max(tf.concat([[1], values], axis=0))
+    return tf.where((short(2) == 42) & (orientation <= 8), orientation, 1)
+
+
+def _upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    image = tf.cond(orientation >= 5, lambda: tf.transpose(image, (1, 0, 2)), lambda: image)
+    for axis, orientations in ((0, [3, 4, 7, 8]), (1, [2, 3, 6, 7])):
+        mirrored = tf.reduce_any(orientation == tf.constant(orientations))
+        image = tf.where(mirrored, tf.reverse(image, [axis]), image)
+    return image

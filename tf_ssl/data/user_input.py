@@ -1,0 +1,102 @@
+"""Brings what users pass to `fit` and `evaluate` into one form.
+
+That form is a dataset of `(images,)` or `(images, labels)`: numeric, [B, H, W, C], and with B a
+multiple of the number of replicas.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+# Marks an image that only evens out a batch; it counts towards no loss and no score.
+PADDING_LABEL = -1
+
+
+def is_dataset(x: Any) -> bool:
+    return isinstance(x, tf.data.Dataset)
+
+
+def arrays(x: Any, y: Any, needs_labels: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns the images, and the labels if they are needed."""
+    images = np.asarray(x)
+    if images.ndim not in (3, 4) or images.dtype.kind not in "uif" or len(images) == 0:
+        raise ValueError(
+            "Expected a tf.data.Dataset, or an array of images [N, H, W, C]. "
+            f"Received: {type(x).__name__} of shape {images.shape} and type {images.dtype}."
+        )
+    if not needs_labels:
+        return images, None
+    if y is None or len(y) != len(images):
+        received = "none" if y is None else len(y)
+        raise ValueError(f"Expected {len(images)} labels, one per image. Received: {received}.")
+    return images, np.asarray(y)
+
+
+def standardize(
+    dataset: tf.data.Dataset, needs_labels: bool, batch_size: int, replicas: int
+) -> tf.data.Dataset:
+    """Keeps the images and labels of `dataset`, batching it if it holds single images."""
+
+    def select(*element: Any) -> tuple[tf.Tensor, ...]:
+        if isinstance(element[0], Mapping):
+            element = tuple(element[0][key] for key in ("image", "label") if key in element[0]) + (
+                element[1:] if "image" in element[0] else ()
+            )
+        if len(element) < 1 + needs_labels or element[0].shape.rank not in (3, 4):
+            wanted = "(images, labels)" if needs_labels else "images, (images, labels)"
+            raise ValueError(
+                f"Expected a dataset of {wanted} or dictionaries with an 'image' entry, with "
+                f"images of a known rank. Received: {dataset.element_spec}."
+            )
+        return element[: 1 + needs_labels]
+
+    def finish(images: tf.Tensor, *labels: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        images = images[..., None] if images.shape.rank == 3 else images
+        labels = tuple(_class_indices(each) for each in labels)
+        size = images.shape[0]
+        if replicas == 1 or (size is not None and size % replicas == 0):
+            return (images, *labels)
+        size = tf.shape(images)[0]
+        missing = -size % replicas
+        images = tf.gather(images, tf.range(size + missing) % size)
+        padded = (tf.pad(each, [[0, missing]], constant_values=PADDING_LABEL) for each in labels)
+        return (images, *padded)
+
+    plain = tf.autograph.experimental.do_not_convert
+    selected = dataset.map(plain(select))
+    shape = selected.element_spec[0].shape
+    if shape.rank == 3 and shape[-1] in (1, 3, 4, None):  # otherwise a batch of gray images
+        selected = selected.batch(batch_size)
+    return selected.map(plain(finish))
+
+
+def first_batch(dataset: tf.data.Dataset) -> tuple[np.ndarray, ...]:
+    """Returns the first batch, having checked that it holds pixels in 0-255."""
+    batch = next(dataset.as_numpy_iterator(), None)
+    if batch is None:
+        raise ValueError("The dataset is empty. Is its batch size larger than the data?")
+    images = batch[0]
+    if images.shape[-1] not in (1, 3):
+        raise ValueError(
+            f"Expected RGB or gray images, [B, H, W, 3 or 1]. Received: shape {images.shape}."
+        )
+    low, high = float(images.min()), float(images.max())
+    # Bicubic resizing overshoots a little, so the bounds are loose.
+    is_rescaled = images.dtype.kind == "f" and low < high <= 4
+    if is_rescaled or not -64 <= low <= high <= 320:
+        raise ValueError(
+            f"Expected pixels in 0-255. Received: values from {low:.3g} to {high:.3g}. "
+            "Pass unscaled pixels; if the encoder needs another range, give it `preprocess=`."
+        )
+    return batch
+
+
+def _class_indices(labels: tf.Tensor) -> tf.Tensor:
+    if labels.dtype == tf.string or labels.shape.as_list()[1:] not in ([], [1]):
+        raise ValueError(
+            "Expected one class index per image, not names or one-hot rows. "
+            f"Received: labels of shape {labels.shape} and type {labels.dtype.name}."
+        )
+    return tf.cast(labels if labels.shape.rank == 1 else labels[:, 0], tf.int32)
