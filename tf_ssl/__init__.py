@@ -1,0 +1,21 @@
+"""Self-supervised image learning on Keras 3 and TensorFlow."""
+
+import os
+import sys
+
+__version__ = "0.1.0"
+
+# TensorFlow leaves oneDNN off on AMD processors, and reads this switch once, as it loads.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+# `python -m tf_ssl.train` runs this file first, with "-m" as argv[0]. Commands load Keras only
+# after their flags are checked, so that --help and mistakes are answered at once.
+_starting_command = sys.argv[0] == "-m" and "tf_ssl." in sys.orig_argv[-len(sys.argv)]
+
+if not _starting_command:
+    from tf_ssl.augment.views import View, view_pair
+    from tf_ssl.methods.byol import BYOL, TargetEMA
+    from tf_ssl.networks.resnet import resnet
+    from tf_ssl.optimizers import LARS, SGD, warmup_cosine
+
+__all__ = ["BYOL", "LARS", "SGD", "TargetEMA", "View", "resnet", "view_pair", "warmup_cosine"]

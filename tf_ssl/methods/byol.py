@@ -1,0 +1,177 @@
+"""Bootstrap Your Own Latent (Grill et al. 2020, algorithm 1).
+
+Shapes: B images, D encoder features.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import KerasTensor as Tensor
+
+from tf_ssl.augment.views import View, view_pair
+from tf_ssl.losses import byol_loss
+from tf_ssl.methods.method import Method
+from tf_ssl.methods.table import BYOLSettings
+from tf_ssl.networks.encoders import Preprocess
+from tf_ssl.networks.heads import mlp
+from tf_ssl.networks.shadow import Shadow
+
+
+@keras.saving.register_keras_serializable("tf_ssl")
+class BYOL(Method):
+    """Learns `encoder` without labels: from one view, predict the target's view of another.
+
+    Args:
+        encoder: Any Keras image model. Feature maps are averaged to one vector per image.
+        views: Two layers, or one for both, that map pixels 0-255 to a random view. The default is
+            `view_pair` at the encoder's input size, or else at the size of the images.
+        hidden_size: Width of the hidden layer of the projector and the predictor.
+        projection_size: Width of their output.
+        target_decay: Where the decay of the `TargetEMA` that `fit` adds starts.
+        preprocess: A layer or function from pixels 0-255 to what `encoder` expects. It becomes
+            part of `self.encoder`. Networks from `keras.applications` get theirs by default.
+        seed: Fixes the views and the order of array data.
+    """
+
+    def __init__(
+        self,
+        encoder: keras.Model,
+        views: keras.Layer | Sequence[keras.Layer] | None = None,
+        *,
+        hidden_size: int = BYOLSettings.hidden_size,
+        projection_size: int = BYOLSettings.projection_size,
+        target_decay: float = BYOLSettings.target_decay,
+        preprocess: Preprocess | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(encoder, preprocess, seed, **kwargs)
+        self.settings = BYOLSettings(
+            hidden_size=hidden_size, projection_size=projection_size, target_decay=target_decay
+        )
+        self.views = [views, views] if isinstance(views, keras.Layer) else list(views or [])
+        if views is not None and [isinstance(v, keras.Layer) for v in self.views] != [True, True]:
+            raise ValueError(f"`views` must be one Keras layer or two. Received: {views}.")
+        self.build_if_size_is_known()
+
+    def build_heads(self, size: tuple[int, int], features: int) -> None:
+        hidden, projection = self.settings.hidden_size, self.settings.projection_size
+        self.views = self.views or list(view_pair(size))
+        self.projector = mlp(features, hidden, projection, name="projector")
+        self.predictor = mlp(projection, hidden, projection, name="predictor")
+        # The paper's target starts from random weights of its own; ours starts as a copy.
+        self.target = Shadow(self.encoder, self.projector, name="target")
+
+    def objective(self, view1: Tensor, view2: Tensor, training: bool = True) -> Tensor:
+        """Returns the symmetric loss per image: [B], in [0, 8]."""
+
+        def predict(view: Tensor) -> Tensor:
+            features_bd = self.encoder(view, training=training)
+            return self.predictor(self.projector(features_bd, training=training), training=training)
+
+        # One pass per view, so that each view has batch statistics of its own.
+        target1, target2 = (self.target(view, training=training) for view in (view1, view2))
+        prediction1, prediction2 = predict(view1), predict(view2)
+        return byol_loss(prediction1, target2) + byol_loss(prediction2, target1)
+
+    def train_step(self, data: Any) -> dict[str, Tensor]:
+        view1, view2 = self._two_views(data, training=True)
+        self.loss_tracker.update_state(self.descend(lambda: self.objective(view1, view2)))
+        return self.get_metrics_result()
+
+    def test_step(self, data: Any) -> dict[str, Tensor]:
+        view1, view2 = self._two_views(data, training=False)
+        self.loss_tracker.update_state(self.objective(view1, view2, training=False))
+        return self.get_metrics_result()
+
+    def required_callbacks(self, given: Sequence[Any]) -> list[keras.callbacks.Callback]:
+        if self.steps_per_execution > 1:
+            raise ValueError(
+                "BYOL moves its target after every step, so it needs `steps_per_execution=1`. "
+                f"Received: steps_per_execution={self.steps_per_execution}."
+            )
+        # The target moves first, so that a checkpoint made by another callback holds it.
+        own = [callback for callback in given if isinstance(callback, TargetEMA)]
+        others = [callback for callback in given if not isinstance(callback, TargetEMA)]
+        return (own or [TargetEMA(self.settings.target_decay)]) + others
+
+    def encoder_input_size(self, height: int, width: int) -> tuple[int, int]:
+        if not self.views:
+            return height, width
+        if isinstance(self.views[0], View):
+            return self.views[0].height, self.views[0].width
+        channels = getattr(self.encoder, "input_shape", [3])[-1]
+        return self.views[0](keras.Input((height, width, channels)), training=True).shape[1:3]
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **vars(self.settings), "views": list(self.views) or None}
+
+    def _two_views(self, data: Any, training: bool) -> list[Tensor]:
+        images, _, _ = keras.utils.unpack_x_y_sample_weight(data)
+        return [self.augmented(view, images, i, training) for i, view in enumerate(self.views)]
+
+
+class TargetEMA(keras.callbacks.Callback):
+    """Moves BYOL's target after each optimizer update: `target = tau target + (1 - tau) online`.
+
+    Tau rises from `decay` to 1 along a cosine. Batch-norm statistics are not averaged.
+
+    Args:
+        decay: Tau at the first update.
+        total_steps: Updates after which tau is 1; `math.inf` keeps it constant. The default is the
+            end of the current `fit`. With data of unknown length, tau is constant for one epoch.
+
+    >>> TargetEMA(0.996, total_steps=1000).tau(500)
+    0.998
+    """
+
+    def __init__(
+        self, decay: float = BYOLSettings.target_decay, total_steps: float | None = None
+    ) -> None:
+        super().__init__()
+        if not 0 <= decay <= 1:
+            raise ValueError(f"`decay` must be between 0 and 1. Received: decay={decay}.")
+        self.decay, self.total_steps = decay, total_steps
+        self._last_update = math.inf
+
+    def tau(self, update: int) -> float:
+        progress = min(update / (self.total_steps or self._last_update), 1)
+        return 1 - (1 - self.decay) * (1 + math.cos(math.pi * progress)) / 2
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.model.step.numpy() == 0:
+            self.model.target.reset()  # the encoder may have been given weights since it was built
+        pairs = [
+            (online, target) for online, target in self.model.target.pairs() if online.trainable
+        ]
+
+        def move(share: Tensor) -> None:
+            for online, target in pairs:
+                target.assign_add(keras.ops.cast(share, target.dtype) * (online - target))
+
+        self._move = self.model.on_every_replica(move)
+        self._updates = self._updates_so_far()
+        self._batches_per_epoch = self.params["steps"]
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._batches, self._last_update = 0, math.inf
+        if self._batches_per_epoch:
+            optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+            batches_left = (self.params["epochs"] - epoch) * self._batches_per_epoch
+            updates_left = batches_left / (optimizer.gradient_accumulation_steps or 1)
+            self._last_update = self._updates + updates_left
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._batches += 1
+        # A batch that was accumulated, or skipped after an overflow, is no update.
+        if (updates := self._updates_so_far()) > self._updates:
+            self._move(keras.ops.convert_to_tensor(1 - self.tau(self._updates), "float32"))
+            self._updates = updates
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._batches_per_epoch = self._batches_per_epoch or self._batches
+
+    def _updates_so_far(self) -> int:
+        return int(keras.ops.convert_to_numpy(self.model.optimizer.iterations))

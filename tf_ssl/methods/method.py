@@ -1,0 +1,214 @@
+"""What every method shares: taking an encoder, taking data, and drawing random numbers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import keras
+from keras import KerasTensor as Tensor
+from keras import ops
+
+from tf_ssl.augment.layer import Augmentation
+from tf_ssl.networks import encoders
+
+if keras.backend.backend() == "tensorflow":  # the objectives run on other backends; `fit` does not
+    from tf_ssl.data import batching, user_input
+    from tf_ssl.methods import replicas
+
+DEFAULT_BATCH_SIZE = 128
+
+
+class Method(keras.Model):
+    """A `keras.Model` that trains an encoder with its own loss.
+
+    A subclass adds its heads in `build_heads` and writes `train_step` and `test_step`. They get
+    `(images,)`, or `(images, labels)` if the class `needs_labels`.
+    """
+
+    needs_labels = False
+
+    def __init__(
+        self,
+        encoder: keras.Model,
+        preprocess: encoders.Preprocess | None,
+        seed: int | None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(autocast=False, **kwargs)
+        if not isinstance(encoder, keras.Model):
+            raise TypeError(f"`encoder` must be a keras.Model. Received: {encoder!r}.")
+        self.encoder = encoder
+        self._preprocess = preprocess
+        # Without a seed, follow keras.utils.set_random_seed as every layer does.
+        self.seed = int(keras.random.SeedGenerator(seed).state.numpy()[0]) % 2**31
+        # Batches trained on so far: with `seed`, all that the next batch and its draws depend on.
+        self.step = self.add_weight(
+            shape=(), dtype="int64", initializer="zeros", trainable=False, name="step"
+        )
+        self.loss_tracker = keras.metrics.Mean(name="loss")
+
+    def build_heads(self, size: tuple[int, int], features: int) -> None:
+        """Adds what the method needs beside an encoder from `size` to `features` dimensions."""
+        raise NotImplementedError
+
+    def encoder_input_size(self, height: int, width: int) -> tuple[int, int]:
+        """Returns the size of what the encoder is shown, given that of the images."""
+        return height, width
+
+    def build_if_size_is_known(self) -> None:
+        """Builds at once if the encoder fixes its input; otherwise the first data decides."""
+        shape = encoders.declared_shape(self.encoder)
+        if shape and None not in shape:
+            self.build((None, *shape))
+
+    def build(self, input_shape: Sequence[Any]) -> None:
+        if self.built:
+            return
+        declared = encoders.declared_shape(self.encoder)
+        fixed = declared or (None, None, None)
+        size = self.encoder_input_size(fixed[0] or input_shape[1], fixed[1] or input_shape[2])
+        shape = (*size, fixed[2] or input_shape[3])
+        self.encoder = encoders.as_encoder(self.encoder, declared or shape, self._preprocess)
+        self._preprocess = None
+        self.channels = shape[2]
+        self.build_heads(size, self.encoder(keras.Input(shape)).shape[-1])
+
+    def call(self, images: Tensor, training: bool = False) -> Tensor:
+        """Returns the encoder's features, [B, D]."""
+        return self.encoder(self._pixels(images), training=training)
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        return [self.loss_tracker]
+
+    def augmented(
+        self, layer: keras.Layer, images: Tensor, stream: int, training: bool = True
+    ) -> Tensor:
+        """Applies `layer`; each `stream`, 0 to 7, has its own draws.
+
+        Our layers get draws that follow from (seed, step, position in the global batch). Outside
+        training the step counts as fixed, so that validation losses can be compared.
+        """
+        if not isinstance(layer, Augmentation):
+            return layer(self._pixels(images), training=True)
+        step = ops.cast(self.step, "int32") if training else -1
+        draws = replicas.uniform_draws(
+            images, layer.draws_per_image, (self.seed, 8 * step + stream)
+        )
+        return layer(self._pixels(images), draws, training=True)
+
+    def descend(self, objective: Callable[[], Tensor]) -> Tensor:
+        """Takes one optimizer step on `objective()`, a loss per image, and returns that loss."""
+        loss_b = replicas.descend(self, objective)
+        self.step.assign_add(1)
+        return loss_b
+
+    def on_every_replica(self, update: Callable[..., None]) -> Callable[..., None]:
+        """Returns `update`, compiled for use in a callback."""
+        return replicas.on_every_replica(self, update)
+
+    def required_callbacks(self, given: Sequence[Any]) -> list[keras.callbacks.Callback]:
+        """Returns the callbacks to train with, given those of the user."""
+        return list(given)
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: str | int = "auto",
+        callbacks: Sequence[Any] | None = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        **kwargs: Any,
+    ) -> keras.callbacks.History:
+        """Trains as `keras.Model.fit` does, on arrays or a `tf.data.Dataset` of pixels 0-255."""
+        self._check_can_fit(kwargs)
+        batch_size = batch_size or DEFAULT_BATCH_SIZE
+        if not user_input.is_dataset(x):
+            x, y = user_input.arrays(x, y, self.needs_labels)
+            if validation_split and validation_data is None:
+                cut = int(len(x) * (1 - validation_split))
+                validation_data = (x[cut:], None if y is None else y[cut:])
+                x, y, validation_split = x[:cut], None if y is None else y[:cut], 0.0
+            batch_size = min(batch_size, len(x))
+            kwargs["steps_per_epoch"] = kwargs.get("steps_per_epoch") or len(x) // batch_size
+            x, y = self._shuffled(x, y, batch_size, shuffle), None
+        dataset = self._batches(x, y, batch_size)
+        validation_size = kwargs.pop("validation_batch_size", None) or batch_size
+        if validation_data is not None:
+            images, labels, _ = keras.utils.unpack_x_y_sample_weight(validation_data)
+            validation_data = self._batches(images, labels, validation_size)
+        return super().fit(
+            dataset,
+            epochs=epochs,
+            verbose=verbose,
+            callbacks=self.required_callbacks(keras.tree.flatten(callbacks or [])),
+            validation_split=validation_split,
+            validation_data=validation_data,
+            shuffle=False,
+            **kwargs,
+        )
+
+    def evaluate(
+        self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Evaluates as `keras.Model.evaluate` does, on the kinds of data that `fit` takes."""
+        if not kwargs.get("_use_cached_eval_dataset"):  # `fit` has prepared its validation data
+            x = self._batches(x, y, batch_size or DEFAULT_BATCH_SIZE)
+        return super().evaluate(x, None, None, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        config = {"name": self.name, "dtype": self.dtype_policy.name, "seed": self.seed}
+        return {**config, "encoder": self.encoder, "preprocess": self._preprocess}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
+
+    def _pixels(self, images: Tensor) -> Tensor:
+        images = ops.cast(images, "float32")
+        return ops.repeat(images, 3, axis=-1) if images.shape[-1] < self.channels else images
+
+    def _shuffled(self, images: Any, labels: Any, batch_size: int, shuffle: bool) -> Any:
+        if batch_size < 2:
+            raise ValueError("Batch norm needs batches of at least 2 images. Received: 1.")
+        return batching.endless_batches(
+            lambda indices, _: images[indices],
+            len(images),
+            labels,
+            batch_size,
+            seed=self.seed,
+            first_step=int(self.step.numpy()),
+            shuffle=shuffle,
+        )
+
+    def _batches(self, x: Any, y: Any, batch_size: int) -> Any:
+        """Returns the data in the form that the steps take, and builds the model for it."""
+        if not user_input.is_dataset(x):
+            x = batching.one_pass(*user_input.arrays(x, y, self.needs_labels), batch_size)
+        elif y is not None:
+            raise ValueError("A dataset carries its own labels, so `y` must be None.")
+        strategy = self.distribute_strategy
+        x = user_input.standardize(x, self.needs_labels, batch_size, strategy.num_replicas_in_sync)
+        images = user_input.first_batch(x)[0]
+        with strategy.scope():
+            self.build(images.shape)
+        if images.shape[-1] > self.channels:
+            raise ValueError("The encoder takes gray images, [B, H, W, 1]. Received: RGB images.")
+        return x
+
+    def _check_can_fit(self, arguments: dict[str, Any]) -> None:
+        for name in ("sample_weight", "class_weight"):
+            if arguments.get(name) is not None:
+                raise ValueError(f"{type(self).__name__} does not take `{name}`. Leave it out.")
+        if not self.compiled:
+            raise ValueError("Call `compile(optimizer=...)` before `fit`.")
+        if self.distribute_strategy.num_replicas_in_sync > 1:
+            optimizer = getattr(self.optimizer, "inner_optimizer", self.optimizer)
+            if optimizer.gradient_accumulation_steps or self.steps_per_execution > 1:
+                raise ValueError(
+                    "Keras cannot run `gradient_accumulation_steps` or `steps_per_execution` "
+                    "on several replicas. Leave them out, or train on one device."
+                )

@@ -1,0 +1,55 @@
+"""The parts of a training step that need TensorFlow: the tape, and the other replicas."""
+
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from tf_ssl.methods.batch_norm import training_batch_norm
+
+
+def uniform_draws(images: tf.Tensor, count: int, key: tuple[int, tf.Tensor]) -> tf.Tensor:
+    """Returns `count` numbers in [0, 1) per image: this replica's rows of the global table."""
+    context = tf.distribute.get_replica_context()
+    shape = (context.num_replicas_in_sync, tf.shape(images)[0], count)
+    return tf.random.stateless_uniform(shape, tf.stack(key))[context.replica_id_in_sync_group]
+
+
+def descend(model: keras.Model, objective: Callable[[], tf.Tensor]) -> tf.Tensor:
+    """Takes one optimizer step on the global batch's mean of `objective()`, a loss per image.
+
+    Returns that loss, with the model's regularisation terms added.
+    """
+    context = tf.distribute.get_replica_context()
+    optimizer, weights = model.optimizer, model.trainable_weights
+    with training_batch_norm(model), tf.GradientTape() as tape:
+        loss_b = objective()
+        loss_b += sum(tf.cast(penalty, tf.float32) for penalty in model.losses)
+        # Replicas hold equal shares of the batch, and their gradients are summed.
+        scaled_loss = optimizer.scale_loss(tf.reduce_mean(loss_b) / context.num_replicas_in_sync)
+    gradients = tape.gradient(scaled_loss, weights)
+    if context.num_replicas_in_sync > 1 and _inspects_gradients(optimizer):
+        gradients = [_total_on_first_replica(gradient) for gradient in gradients]
+    optimizer.apply(gradients, weights)
+    return loss_b
+
+
+def on_every_replica(model: keras.Model, update: Callable[..., None]) -> Callable[..., None]:
+    """Compiles `update` into one graph that each replica runs on its own copy of the weights."""
+    strategy = model.distribute_strategy
+    return tf.function(lambda *args: strategy.run(update, args), autograph=False)
+
+
+def _inspects_gradients(optimizer: keras.Optimizer) -> bool:
+    """Keras clips, and looks for overflow, before it sums gradients over replicas."""
+    scales_loss = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return scales_loss or any((optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue))
+
+
+def _total_on_first_replica(gradient: tf.Tensor | None) -> tf.Tensor | None:
+    """Gives one replica the sum and the others 0, so that Keras's own sum changes nothing."""
+    if gradient is None:
+        return None
+    context = tf.distribute.get_replica_context()
+    total = context.all_reduce("SUM", tf.convert_to_tensor(gradient))
+    return tf.where(tf.equal(context.replica_id_in_sync_group, 0), total, tf.zeros_like(total))
