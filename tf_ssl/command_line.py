@@ -1,0 +1,124 @@
+"""What the commands share: flags made from settings, and how a command starts and ends."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import textwrap
+import typing
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from absl import flags
+
+from tf_ssl import settings
+from tf_ssl.errors import UsageError
+
+Groups = Sequence[type[settings.Settings]]
+
+
+def run(main: Callable[[list[str]], int]) -> NoReturn:
+    """Exits with the status of `main`; a user's mistake exits 2 with its message alone."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+def parse(
+    arguments: list[str], groups: Groups, usage: str, rivals: Collection[str] = ()
+) -> dict[str, Any]:
+    """Returns the settings that `arguments` give, directly or through `--flagfile`.
+
+    Any one of `rivals` on the command line replaces all of them in a flag file.
+    """
+    if {"-h", "--help"} & set(arguments):
+        print(_help(groups, usage))
+        sys.exit(0)
+    given = _given(arguments, groups)
+    typed = [name for name in rivals if any(a.split("=")[0] == f"--{name}" for a in arguments)]
+    return {k: v for k, v in given.items() if not typed or k in typed or k not in rivals}
+
+
+@contextlib.contextmanager
+def quiet_start() -> Iterator[None]:
+    """Hides TensorFlow's start-up messages, unless `TF_CPP_MIN_LOG_LEVEL` is set.
+
+    Its C++ code writes some of them before it reads that variable, hence the file descriptor.
+    """
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        yield
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    original = os.dup(2)
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+def _given(arguments: list[str], groups: Groups) -> dict[str, Any]:
+    fields = {field.name: field for group in groups for field in dataclasses.fields(group)}
+    values = flags.FlagValues()
+    for name, field in fields.items():
+        define = flags.DEFINE_boolean if field.type is bool else flags.DEFINE_string
+        define(name, None, field.metadata["help"], flag_values=values)
+    try:
+        _, *stray = values(["", *arguments])
+    except (flags.Error, UnicodeDecodeError) as error:
+        raise UsageError(f"{str(error).rstrip('.')}. See --help.") from error
+    if stray:
+        raise UsageError(f"Unexpected argument {stray[0]!r}. Write flags as --name=value.")
+    return {
+        name: _value(fields[name], values[name].value) for name in fields if values[name].present
+    }
+
+
+def _value(field: dataclasses.Field, text: str | bool) -> Any:
+    if isinstance(text, bool):
+        return text
+    kind, *others = typing.get_args(field.type) or [field.type]
+    takes_two = any(typing.get_origin(other) is tuple for other in others)
+    if not text:
+        raise UsageError(f"--{field.name} is empty. Give it a value, or leave it out.")
+    try:
+        value = tuple(map(kind, text.split(",", 1))) if takes_two and "," in text else kind(text)
+    except ValueError:
+        wanted = (
+            "a whole number" if kind is int else "one number or two" if takes_two else "a number"
+        )
+        raise UsageError(f"--{field.name} must be {wanted}. Received: {text!r}.") from None
+    try:
+        settings.check(field, value)
+    except UsageError as error:
+        raise UsageError(f"--{error}") from None
+    return value
+
+
+def _help(groups: Groups, usage: str) -> str:
+    lines = [usage.strip()]
+    for group in groups:
+        lines += ["", str(group.__doc__)]
+        for field in dataclasses.fields(group):
+            choices = field.metadata["choices"]
+            text = (f"One of {', '.join(choices)}. " if choices else "") + field.metadata["help"]
+            indent = " " * 6
+            lines += [f"  --{field.name}{_default_text(field.default)}"]
+            lines += textwrap.wrap(text, 80, initial_indent=indent, subsequent_indent=indent)
+    return "\n".join(lines)
+
+
+def _default_text(default: Any) -> str:
+    if default is None or default is dataclasses.MISSING:
+        return ""
+    parts = default if isinstance(default, tuple) else [default]
+    return "=" + ",".join(f"{part:g}" if isinstance(part, float) else str(part) for part in parts)

@@ -1,0 +1,64 @@
+"""Scores an encoder, with labels or without."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import keras
+import numpy as np
+
+from tf_ssl.data.image_set import ImageSet
+from tf_ssl.evaluation import collapse, probes
+from tf_ssl.evaluation.features import Frozen
+from tf_ssl.evaluation.verdict import Scores
+from tf_ssl.networks.encoders import all_layers
+
+
+def with_labels(encoder: Frozen, bank: ImageSet, queries: ImageSet) -> Scores:
+    """Returns `knn`, `few_label`, `spread` and `rank`."""
+    bank_nd, queries_qd = _finite(encoder(bank)), _finite(encoder(queries))
+    knn = probes.knn(bank_nd, bank.labels, queries_qd) == queries.labels
+    few_label = probes.few_label(bank_nd, bank.labels, queries_qd, queries.labels)
+    values = {"knn": float(knn.mean()), "few_label": float(few_label.mean())}
+    return Scores(values | health(np.concatenate([bank_nd, queries_qd])), (knn + few_label) / 2)
+
+
+def without_labels(encoder: Frozen, images: ImageSet, views: Sequence[np.ndarray]) -> Scores:
+    """Returns `view_match` over two fixed sets of views, and `spread` and `rank` over `images`."""
+    matches = probes.view_match(*(_finite(encoder(view)) for view in views)).astype(float)
+    return Scores({"view_match": float(matches.mean())} | health(encoder(images)), matches)
+
+
+def health(features_nd: np.ndarray) -> dict[str, float]:
+    features_nd = _finite(features_nd)
+    return {"spread": collapse.spread(features_nd), "rank": collapse.effective_rank(features_nd)}
+
+
+@contextlib.contextmanager
+def statistics_of(batches: Iterable[np.ndarray], encoder: keras.Model) -> Iterator[None]:
+    """Gives `encoder` the batch-norm statistics of `batches` for a while.
+
+    Training moves those statistics, and so the scores, even at a learning rate of 0. Scoring the
+    start in this state too keeps that from passing for learning.
+    """
+    norms = [
+        each for each in all_layers(encoder) if isinstance(each, keras.layers.BatchNormalization)
+    ]
+    momenta = [norm.momentum for norm in norms]
+    saved = [(variable, variable.numpy()) for variable in encoder.non_trainable_variables]
+    try:
+        for seen, batch in enumerate(batches):
+            for norm in norms:
+                norm.momentum = seen / (seen + 1)  # a plain mean over the batches
+            encoder(batch, training=True)
+        yield
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+        for variable, value in saved:
+            variable.assign(value)
+
+
+def _finite(features: np.ndarray) -> np.ndarray:
+    """A vector that overflowed says nothing about its image, so it counts as 0."""
+    features = features.astype(np.float32)
+    return np.where(np.abs(features).max(axis=1, keepdims=True) < 1e18, features, 0)

@@ -1,0 +1,52 @@
+"""Builds encoders and optimizers from settings."""
+
+from pathlib import Path
+
+import keras
+
+from tf_ssl import optimizers
+from tf_ssl.errors import UsageError
+from tf_ssl.networks import catalog, encoders
+from tf_ssl.networks.resnet import resnet
+from tf_ssl.runs.settings import OptimizerSettings, is_file
+
+
+def encoder(name: str, image_size: int, any_size: bool) -> keras.Model:
+    """Returns a new ResNet, or the model in a `.keras` file."""
+    if is_file(name):
+        return _load(name)
+    is_small = image_size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM
+    small_stem = is_small or catalog.architecture(name).for_cifar
+    return resnet(name, None if any_size else image_size, small_stem=small_stem)
+
+
+def fixed_size(name: str) -> int | None:
+    """Returns the input side that the encoder insists on, if any."""
+    return _load(name).input_shape[1] if is_file(name) else None
+
+
+def optimizer(settings: OptimizerSettings, steps: int, precision: str) -> keras.Optimizer:
+    rate = optimizers.warmup_cosine(settings.learning_rate, steps, int(settings.warmup * steps))
+    kind = {"lars": optimizers.LARS, "sgd": optimizers.SGD, "adamw": keras.optimizers.AdamW}
+    made = kind[settings.optimizer](rate, weight_decay=settings.weight_decay)
+    if settings.optimizer == "adamw":
+        made.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
+    return keras.optimizers.LossScaleOptimizer(made) if precision == "mixed_float16" else made
+
+
+def _load(name: str) -> keras.Model:
+    try:
+        model = keras.saving.load_model(Path(name).expanduser(), compile=False, safe_mode=True)
+        shape = encoders.declared_shape(model) or (None, None, 3)
+        if shape[0] != shape[1] or shape[2] != 3:
+            raise ValueError(f"it takes images of shape {shape}, not square RGB ones")
+        model = encoders.as_encoder(model, shape)
+    except Exception as error:  # a damaged archive can fail anywhere in Keras
+        cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        raise UsageError(
+            f"Cannot use {name} as the encoder: {cause}. Give a .keras image model made of stock "
+            "Keras layers."
+        ) from error
+    for layer in encoders.all_layers(model):
+        layer.dtype_policy = "float32"  # --precision decides, and only for training
+    return model

@@ -1,0 +1,94 @@
+"""Chooses the settings that the user left open, from the data and the hardware."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tf_ssl.augment.settings import LARGEST_SIDE_WITHOUT_BLUR
+from tf_ssl.data.catalogs import DIGITS
+from tf_ssl.errors import UsageError
+from tf_ssl.networks import catalog
+from tf_ssl.runs.settings import is_file
+
+Values = Mapping[str, Any]
+
+
+class Rates(NamedTuple):
+    learning_rate: float  # at a batch of 256
+    batch_exponent: float  # the rate grows with this power of the batch size
+    weight_decay: float
+
+
+_PRETRAINING_RATES = {
+    "lars": Rates(4.0, 1.0, 1e-5),
+    "sgd": Rates(0.1, 1.0, 5e-4),
+    "adamw": Rates(4e-3, 0.5, 0.05),
+}
+# A mirrored digit is another sign, and a small part of one is any digit.
+_FOR_DIGITS = {"flip": 0.0, "crop_area": 0.5, "solarize": 0.0, "view_size": 16}
+_LARGE_SET = 100_000
+
+
+def network(request: Values, side: int, count: int, on_gpu: bool) -> dict[str, Any]:
+    """Returns `encoder` and `image_size` for `count` images whose shorter side is about `side`."""
+    is_large = count >= _LARGE_SET and side > catalog.LARGEST_SIDE_FOR_SMALL_STEM
+    encoder = request.get(
+        "encoder", ("resnet50" if is_large else "resnet18") if on_gpu else "resnet8"
+    )
+    is_small_net = not is_file(encoder) and catalog.architecture(encoder).for_cifar
+    largest = 48 if is_small_net else 224 if on_gpu else 96
+    return {
+        "encoder": encoder,
+        "image_size": request.get("image_size", min(max(side, 16), largest)),
+    }
+
+
+def stored_side(image_size: int, side: int) -> int:
+    """Returns the side to decode to: above `image_size` if the files allow, so crops stay sharp."""
+    return max(image_size, min(side, 2 * image_size, image_size + 32))
+
+
+def batch_size(request: Values, image_size: int, count: int, on_gpu: bool, replicas: int) -> int:
+    """Returns a batch that the replicas share evenly, and no larger than the `count` images."""
+    if request.get("batch_size", 0) % replicas:
+        raise UsageError(
+            f"--batch_size={request['batch_size']} cannot be shared evenly by {replicas} devices. "
+            f"Choose a multiple of {replicas}."
+        )
+    if count < max(replicas, 2):
+        raise UsageError(
+            f"Training needs at least {max(replicas, 2)} images, and {count} are left after "
+            "holding some out for scoring. Add images."
+        )
+    if on_gpu:
+        suited = min(replicas * (256 if image_size <= 128 else 64), max(count // 8, 32))
+    else:
+        suited = min(128 if image_size <= 64 else 32, max(count // 8, 32))
+    return max(min(request.get("batch_size", suited), count) // replicas, 1) * replicas
+
+
+def pretraining(values: Values, on_gpu: bool) -> dict[str, Any]:
+    """Returns the views, heads and optimizer that suit the network and batch in `values`."""
+    size, encoder = values["image_size"], values["encoder"]
+    is_small_net = not is_file(encoder) and catalog.architecture(encoder).for_cifar
+    chosen: dict[str, Any] = {"view_size": size, "optimizer": "adamw", "warmup": 0.05}
+    if is_small_net and not on_gpu:
+        chosen["view_size"] = max(min(size, 16), size * 2 // 3 // 4 * 4)
+    if is_small_net or not on_gpu:
+        chosen |= {"hidden_size": 512, "projection_size": 128}
+    if values["data"] == DIGITS:
+        chosen |= _FOR_DIGITS | {"view_size": size}
+    if values.get("view_size", chosen["view_size"]) <= LARGEST_SIDE_WITHOUT_BLUR:
+        chosen["blur"] = 0.0
+    rates = _PRETRAINING_RATES[values.get("optimizer", chosen["optimizer"])]
+    return chosen | _scaled(rates, values["batch_size"])
+
+
+def length(values: Values, steps_per_epoch: int, on_gpu: bool) -> tuple[int, float]:
+    """Returns the steps that a run of no stated length wants, and the minutes it may take."""
+    steps = max(200 * steps_per_epoch, 3000)
+    return steps, 2 if values["data"] == DIGITS else 8 * 60 if on_gpu else 20
+
+
+def _scaled(rates: Rates, batch_size: int) -> dict[str, float]:
+    learning_rate = rates.learning_rate * (batch_size / 256) ** rates.batch_exponent
+    return {"learning_rate": float(f"{learning_rate:.3g}"), "weight_decay": rates.weight_decay}

@@ -1,0 +1,102 @@
+"""Finds the devices to train on, and the precision that is fastest on them."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_ssl.errors import UsageError
+from tf_ssl.networks.encoders import all_layers
+
+
+class Devices(NamedTuple):
+    strategy: tf.distribute.Strategy
+    on_gpu: bool
+    fastest_precision: str
+    description: str
+
+    @property
+    def replicas(self) -> int:
+        return self.strategy.num_replicas_in_sync
+
+    @property
+    def uses_xla(self) -> bool:
+        """On a CPU, XLA is slower than oneDNN; under a strategy, Keras turns it off."""
+        return self.on_gpu and self.replicas == 1
+
+
+def set_up(request: str) -> Devices:
+    """Takes `auto`, `cpu`, `gpu`, `cpu:N` or `gpu:N`. Call it before TensorFlow computes."""
+    kind, _, number = request.partition(":")
+    gpus = tf.config.list_physical_devices("GPU")
+    if kind == "gpu" and len(gpus) < int(number or 1):
+        raise UsageError(
+            f"--devices={request} needs more than the {len(gpus)} GPUs that TensorFlow finds. "
+            "Install the package's gpu extra and check the driver, or use --devices=auto."
+        )
+    used = [] if kind == "cpu" else gpus[: int(number or len(gpus))]
+    if used != gpus:
+        tf.config.set_visible_devices(used, "GPU")
+    if used:
+        name = tf.config.experimental.get_device_details(used[0]).get("device_name", "GPU")
+        return Devices(
+            _strategy("GPU", len(used)), True, _gpu_precision(used), f"{len(used)} x {name}"
+        )
+
+    replicas = int(number or 1)
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    if replicas > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * replicas
+        )
+    description = f"{os.cpu_count()} CPU cores" + (
+        f" as {replicas} replicas" if replicas > 1 else ""
+    )
+    return Devices(_strategy("CPU", replicas), False, _cpu_precision(), description)
+
+
+@contextlib.contextmanager
+def computing_in(precision: str, model: keras.Model) -> Iterator[None]:
+    """Has `model` compute in `precision` for a while. Its weights stay float32 throughout."""
+    exact = (keras.layers.InputLayer, keras.layers.Rescaling, keras.layers.Normalization)
+    layers = [
+        layer
+        for layer in all_layers(model)
+        if not isinstance(layer, (*exact, keras.Model)) and not hasattr(layer, "draws_per_image")
+    ]
+    policies = [layer.dtype_policy for layer in layers]
+    try:
+        for layer in layers:
+            layer.dtype_policy = precision
+        yield
+    finally:
+        for layer, policy in zip(layers, policies, strict=True):
+            layer.dtype_policy = policy
+
+
+def _strategy(kind: str, count: int) -> tf.distribute.Strategy:
+    if count == 1:
+        return tf.distribute.get_strategy()
+    # The default all-reduce is NCCL, which only GPUs have.
+    reduction = tf.distribute.ReductionToOneDevice() if kind == "CPU" else None
+    return tf.distribute.MirroredStrategy([f"{kind}:{i}" for i in range(count)], reduction)
+
+
+def _gpu_precision(gpus: list[tf.config.PhysicalDevice]) -> str:
+    details = map(tf.config.experimental.get_device_details, gpus)
+    oldest = min(each.get("compute_capability") or (0, 0) for each in details)
+    return (
+        "mixed_bfloat16" if oldest >= (8, 0) else "mixed_float16" if oldest >= (7, 0) else "float32"
+    )
+
+
+def _cpu_precision() -> str:
+    """Without instructions for it, or without oneDNN, bfloat16 is slower than float32."""
+    info = Path("/proc/cpuinfo")
+    features = set(info.read_text().split()) if info.exists() else set()
+    has_onednn = os.environ["TF_ENABLE_ONEDNN_OPTS"].lower() in ("1", "true")
+    return "mixed_bfloat16" if has_onednn and features & {"avx512_bf16", "amx_bf16"} else "float32"

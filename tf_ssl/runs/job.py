@@ -1,0 +1,36 @@
+"""What a run needs from a family of methods: its data, its model, and a way to judge it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from tf_ssl.data.image_set import ImageSet
+from tf_ssl.evaluation.verdict import Scores
+from tf_ssl.methods.method import Method
+
+
+class Judge(Protocol):
+    """Follows one model from before its first step."""
+
+    before: Scores
+
+    def progress(self) -> Scores:
+        """Scores the model as it is now, on validation images if there are any."""
+
+    def conclude(self) -> dict[str, Any]:
+        """Returns the summary's `before`, `after` and `verdict`, and any entries of its own."""
+
+    def export(self, run_dir: Path) -> None: ...
+
+
+class Job(Protocol):
+    train: ImageSet
+    scored_on: str  # in words
+    skipped: list[dict[str, str]]  # files that it read beside --data and could not use
+
+    def defaults(self, values: Mapping[str, Any], on_gpu: bool) -> dict[str, Any]: ...
+
+    def model(self, values: Mapping[str, Any]) -> Method:
+        """Returns a new, built model."""
+
+    def judge(self, model: Method, values: Mapping[str, Any]) -> Judge: ...

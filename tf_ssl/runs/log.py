@@ -1,0 +1,44 @@
+"""Records a run's numbers, and talks to the person watching it."""
+
+import json
+import math
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import tensorflow as tf
+from tqdm import tqdm
+
+_PLAIN_NUMBERS = {"spread": "{:.3f}", "rank": "{:.1f}"}
+
+
+class MetricsLog:
+    """Appends to `metrics.jsonl`, and gives TensorBoard the same."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._path = run_dir / "metrics.jsonl"
+        self._tensorboard = tf.summary.create_file_writer(str(run_dir / "tensorboard"))
+
+    def write(self, kind: str, step: int, values: Mapping[str, float]) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        with self._path.open("a") as file:
+            print(json.dumps({"kind": kind, "step": step, **finite}), file=file)
+        with self._tensorboard.as_default(step):
+            for name, value in values.items():
+                tf.summary.scalar(f"{kind}/{name}", value)
+        self._tensorboard.flush()
+
+
+def say(message: str) -> None:
+    """Prints to standard error, above the progress bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def score_text(name: str, value: float) -> str:
+    return _PLAIN_NUMBERS.get(name, "{:.1%}").format(value)
+
+
+def duration_text(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,34 @@
+"""Puts a run's summary into words."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tf_ssl.evaluation import verdict
+from tf_ssl.runs.log import score_text
+
+_ADVICE = {
+    verdict.LEARNED: "The model is clearly better than at its start.",
+    verdict.NO_GAIN: "Training made no clear difference. Train longer, or score on more images.",
+    verdict.WORSE: "Lower --learning_rate, or turn off augmentation that hides what matters.",
+    verdict.COLLAPSED: "Do not use this encoder. Lower --learning_rate or raise --target_decay.",
+}
+
+
+def describe(summary: Mapping[str, Any], run_dir: Path) -> str:
+    before, after = summary["before"], summary["after"]
+    lines = [f"Scores on {summary['scored_on']}:", f"{'':14}{'before':>8}{'after':>8}"]
+    lines += [
+        f"  {name:12}{score_text(name, before[name]):>8}{score_text(name, after[name]):>8}"
+        for name in after
+    ]
+    if "view_match" in after:
+        lines.append("view_match cannot show that the features suit your task; --labeled can.")
+    if summary["diverged_at_step"]:
+        lines.append(
+            f"Stopped: the loss or the weights were not finite from step {summary['diverged_at_step']:,}. "
+            f"The last good state, of step {summary['steps']:,}, is kept. Lower --learning_rate."
+        )
+    lines.append(f"Saved {run_dir / 'encoder.keras'} and {run_dir / 'saved_model'}")
+    lines.append(f"Verdict: {summary['verdict']}. {_ADVICE[summary['verdict']]}")
+    return "\n".join(lines)

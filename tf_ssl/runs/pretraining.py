@@ -1,0 +1,136 @@
+"""A run that learns without labels, and is judged by what its features can do."""
+
+import dataclasses
+import functools
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tf_ssl.augment.settings import ViewSettings
+from tf_ssl.augment.views import View
+from tf_ssl.data import splits
+from tf_ssl.data.image_set import ImageSet
+from tf_ssl.data.sources import Decoded
+from tf_ssl.errors import UsageError
+from tf_ssl.evaluation import scoring
+from tf_ssl.evaluation.features import Frozen
+from tf_ssl.evaluation.verdict import Scores, verdict
+from tf_ssl.methods.method import Method
+from tf_ssl.methods.table import METHODS
+from tf_ssl.runs import assembly, defaults, export
+
+Values = Mapping[str, Any]
+
+_MOST_SCORED = 10_000  # in the bank, and among the queries
+_MOST_MATCHED = 500
+_CHUNK = 64
+
+
+class Pretraining:
+    """A `Job`."""
+
+    def __init__(self, data: Decoded, labeled: Decoded | None, values: Values) -> None:
+        seed, share = values["seed"], values["held_out"]
+        if labeled is None:
+            parts = splits.partition(data, share, seed)
+            self.train, self.skipped = parts.train, []
+        else:
+            # A labelled set is small, and its size limits the score's precision.
+            parts = splits.partition(labeled, max(share, 0.5), seed)
+            if not (parts.validation or parts.test):
+                raise UsageError(
+                    f"--labeled={labeled.name} has nothing to score on. It needs two or more "
+                    "class subfolders, with at least two images in each."
+                )
+            self.train = splits.without(data.splits["train"], parts.validation, parts.test)
+            self.skipped = [each for each in labeled.skipped if each not in data.skipped]
+        self.bank = parts.train.labeled().sample(_MOST_SCORED, seed)
+        self.final = (parts.test or parts.validation).sample(_MOST_SCORED, seed)
+        self.watched = parts.validation.sample(_MOST_SCORED, seed) if parts.test else self.final
+        self.watched = self.watched or self.final
+        self.scored_on = (
+            f"{len(self.final):,} {'test' if parts.test else 'held-out'} images"
+            if self.final
+            else "training images, without labels"
+        )
+
+    def defaults(self, values: Values, on_gpu: bool) -> dict[str, Any]:
+        return defaults.pretraining(values, on_gpu)
+
+    def model(self, values: Values) -> Method:
+        entry, size, view_size = (
+            METHODS[values["method"]],
+            values["image_size"],
+            values["view_size"],
+        )
+        encoder = assembly.encoder(values["encoder"], size, any_size=view_size != size)
+        model = pkgutil.resolve_name(entry.model)(
+            encoder,
+            views=_views(view_size, values),
+            seed=values["seed"],
+            **dataclasses.asdict(entry.settings.pick(values)),
+        )
+        model.build((None, size, size, 3))
+        return model
+
+    def judge(self, model: Method, values: Values) -> "_Judge":
+        return _Judge(self, model, values)
+
+
+class _Judge:
+    def __init__(self, job: Pretraining, model: Method, values: Values) -> None:
+        self._encoder, self._size = model.encoder, values["image_size"]
+        frozen = Frozen(model.encoder, self._size)
+        self._final: Callable[[], Scores]
+        if job.final:
+            self._final = functools.partial(scoring.with_labels, frozen, job.bank, job.final)
+        else:
+            images = job.train.sample(_MOST_SCORED, values["seed"])
+            matched = images.sample(_MOST_MATCHED, values["seed"])
+            views = [
+                np.concatenate([*_apply(view, matched)]) for view in _views(self._size, values)
+            ]
+            self._final = functools.partial(scoring.without_labels, frozen, images, views)
+        self._watched = self._final
+        if job.watched is not job.final:
+            self._watched = functools.partial(scoring.with_labels, frozen, job.bank, job.watched)
+
+        self._start = self._final()
+        self.before = self._latest = (
+            self._start if self._watched is self._final else self._watched()
+        )
+        sample = job.train.sample(4 * _CHUNK, values["seed"])
+        batches = (b for view in _views(values["view_size"], values) for b in _apply(view, sample))
+        with scoring.statistics_of((b.astype(np.float32) for b in batches), model.encoder):
+            self._start_with_statistics = self._final()
+
+    def progress(self) -> Scores:
+        self._latest = self._watched()
+        return self._latest
+
+    def conclude(self) -> dict[str, Any]:
+        after = self._latest if self._watched is self._final else self._final()
+        return {
+            "before": self._start.values,
+            "before_with_statistics": self._start_with_statistics.values,
+            "after": after.values,
+            "verdict": verdict(after, [self._start, self._start_with_statistics]),
+        }
+
+    def export(self, run_dir: Path) -> None:
+        export.save_encoder(self._encoder, self._size, run_dir)
+
+
+def _views(size: int, values: Values) -> list[View]:
+    settings = dataclasses.asdict(ViewSettings.pick(values))
+    return [View(size, view, seed=view, **settings) for view in (0, 1)]
+
+
+def _apply(view: View, images: ImageSet) -> Iterator[np.ndarray]:
+    """Yields views of `images` as uint8, in well-mixed batches of equal size."""
+    batches = -(-len(images) // _CHUNK)
+    for i in range(batches):
+        yield view(images[i::batches].centres()).numpy().round().astype(np.uint8)

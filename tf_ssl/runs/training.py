@@ -1,0 +1,131 @@
+"""Carries out a plan: fixes its length, trains, judges and exports."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from tf_ssl.data import batching
+from tf_ssl.evaluation.verdict import Scores
+from tf_ssl.methods.method import Method
+from tf_ssl.runs import assembly, budget, defaults, devices, directory
+from tf_ssl.runs.checkpoints import Checkpoints
+from tf_ssl.runs.log import MetricsLog, duration_text, say, score_text
+from tf_ssl.runs.plan import Plan
+from tf_ssl.runs.progress import Progress, StepTimer
+from tf_ssl.runs.settings import OptimizerSettings
+
+_FEWEST_STEPS = 10
+_TRIAL_STEPS = 1_000_000  # never reached: the trial is stopped by the clock
+
+
+def train(plan: Plan, began: float) -> dict[str, Any]:
+    """Writes the run directory and returns its summary. `began` is a `time.monotonic()`."""
+    _announce(plan)
+    model = _new_model(plan)
+    judging_began = time.monotonic()
+    judge = plan.job.judge(model, plan.values)
+    steps, seconds_left = _length(plan, began, scoring_seconds=time.monotonic() - judging_began)
+    estimate = f", about {duration_text(seconds_left)} to go" if seconds_left else ""
+    say(f"Length:    {steps:,} steps, {steps / plan.steps_per_epoch:,.1f} epochs{estimate}")
+
+    directory.start(plan.run_dir, {**plan.values, "steps": steps}, plan.data.class_names)
+    log, timer = MetricsLog(plan.run_dir), StepTimer()
+    progress = Progress(log, timer, plan.values["batch_size"], estimated=bool(seconds_left))
+    checkpoints = Checkpoints(plan.run_dir / "checkpoints", plan.values["checkpoint_seconds"])
+    count = plan.values["evaluations"]
+    scored_steps = {math.ceil(steps * i / count) for i in range(1, count)} - {steps}
+
+    def score_in_passing(batch: int, logs: Any) -> None:
+        if batch + 1 in scored_steps and not progress.bad_steps and checkpoints.save():
+            _record(log, batch + 1, judge.progress())
+
+    _record(log, 0, judge.before)
+    scorer = keras.callbacks.LambdaCallback(on_train_batch_end=score_in_passing)
+    _fit(model, plan, steps, [timer, progress, checkpoints, scorer])
+    diverged = progress.bad_steps > 0 or not checkpoints.save()
+    if diverged:
+        checkpoints.restore()
+    steps_kept = int(model.step.numpy())
+    _record(log, steps_kept, judge.progress())
+
+    summary = {
+        "images": len(plan.data.splits["train"]),
+        "images_trained_on": len(plan.job.train),
+        "steps": steps_kept,
+        "resumed_from_step": 0,
+        "diverged_at_step": progress.steps_done - max(progress.bad_steps - 1, 0)
+        if diverged
+        else None,
+        "images_per_second": plan.values["batch_size"] / timer.seconds_per_step,
+        "scored_on": plan.job.scored_on,
+        **judge.conclude(),
+    }
+    judge.export(plan.run_dir)
+    summary |= {"seconds": time.monotonic() - began, "skipped": plan.skipped}
+    directory.write_json(plan.run_dir / "summary.json", summary)
+    return summary
+
+
+def _new_model(plan: Plan) -> Method:
+    keras.utils.set_random_seed(plan.values["seed"])
+    with plan.devices.strategy.scope():
+        return plan.job.model(plan.values)
+
+
+def _fit(model: Method, plan: Plan, steps: int, callbacks: Sequence[Any]) -> None:
+    values, images = plan.values, plan.job.train
+    with plan.devices.strategy.scope():
+        optimizer = assembly.optimizer(OptimizerSettings.pick(values), steps, values["precision"])
+        model.compile(optimizer, jit_compile=plan.devices.uses_xla)
+    labels = images.labels if model.needs_labels else None
+    batches = batching.endless_batches(
+        images.windows, len(images), labels, values["batch_size"], seed=values["seed"]
+    )
+    with devices.computing_in(values["precision"], model):
+        model.fit(batches, steps_per_epoch=steps, callbacks=callbacks, verbose=0)
+
+
+def _length(plan: Plan, began: float, scoring_seconds: float) -> tuple[int, float | None]:
+    """Returns the number of steps and, if it took a trial to choose it, the seconds to go."""
+    values = plan.values
+    if "steps" in values:
+        return values["steps"], None
+    if values["epochs"]:
+        return math.ceil(values["epochs"] * plan.steps_per_epoch), None
+    most, minutes = defaults.length(values, plan.steps_per_epoch, plan.devices.on_gpu)
+    minutes = values["minutes"] or minutes
+
+    pace = budget.measure(
+        lambda timing: _fit(_new_model(plan), plan, _TRIAL_STEPS, timing), minutes
+    )
+    # The judge has scored twice so far. Exporting takes about as long as starting.
+    reserved = scoring_seconds / 2 * values["evaluations"] + pace.seconds_to_start
+    steps = pace.steps_in(60 * minutes - (time.monotonic() - began) - reserved)
+    if steps < _FEWEST_STEPS:
+        say(f"{minutes:g} minutes leave no time to train here, so the run will take longer.")
+    steps = max(steps if values["minutes"] else min(steps, most), _FEWEST_STEPS)
+    return steps, pace.seconds_for(steps) + reserved
+
+
+def _announce(plan: Plan) -> None:
+    values, classes = plan.values, len(plan.data.class_names)
+    views = f", views of {values['view_size']}" if "view_size" in values else ""
+    say(
+        f"Data:      {len(plan.job.train):,} images to train on"
+        f"{f', {classes:,} classes' if classes else ''}; scored on {plan.job.scored_on}\n"
+        f"Encoder:   {values['encoder']} at {values['image_size']} pixels{views}\n"
+        f"Optimizer: {values['optimizer']}, learning rate {values['learning_rate']:g}, "
+        f"batch {values['batch_size']}\n"
+        f"Devices:   {plan.devices.description}, {values['precision']}\n"
+        f"Run:       {plan.run_dir}"
+    )
+
+
+def _record(log: MetricsLog, step: int, scores: Scores) -> None:
+    log.write("evaluation", step, scores.values)
+    text = ", ".join(f"{name} {score_text(name, value)}" for name, value in scores.values.items())
+    alarm = "\nThe features have collapsed: all images look alike to the encoder."
+    say(f"Step {step:,}: {text}{alarm if scores.collapsed else ''}")

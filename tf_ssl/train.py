@@ -1,0 +1,34 @@
+"""Learns a model from images, scores it, and exports it.
+
+  python -m tf_ssl.train --method=byol [--data=SOURCE] [--run_dir=DIR] [--flagfile=FILE]
+
+A flag shown without a value is chosen from the data and the hardware. The others show the papers'
+values, which small images and small encoders may adjust. config.json records what a run used.
+"""
+
+import time
+
+from tf_ssl import command_line
+from tf_ssl.runs import settings
+
+
+def main(arguments: list[str]) -> int:
+    began = time.monotonic()
+    values = command_line.parse(arguments, settings.all_groups(), __doc__, rivals=settings.LENGTHS)
+    settings.check_request(values)
+
+    # Imports wait for the checks before them, so that a mistake is reported at once.
+    with command_line.quiet_start():
+        from tf_ssl.runs import request
+
+        asked = request.make(values)
+        from tf_ssl.runs import devices, outcome, plan, training
+
+        hardware = devices.set_up(values.get("devices", "auto"))
+    summary = training.train(plan.make(asked, hardware), began)
+    print(outcome.describe(summary, asked.run_dir))
+    return 1 if summary["diverged_at_step"] else 0
+
+
+if __name__ == "__main__":
+    command_line.run(main)
