@@ -83,10 +83,11 @@ def _given(arguments: list[str], groups: Groups) -> dict[str, Any]:
     }
 
 
-def _value(field: dataclasses.Field, text: str | bool) -> Any:
+def _value(field: dataclasses.Field, text: Any) -> Any:
     if isinstance(text, bool):
         return text
-    kind, *others = typing.get_args(field.type) or [field.type]
+    kinds: Sequence[Any] = typing.get_args(field.type) or [field.type]
+    kind, *others = kinds
     takes_two = any(typing.get_origin(other) is tuple for other in others)
     if not text:
         raise UsageError(f"--{field.name} is empty. Give it a value, or leave it out.")

@@ -6,8 +6,7 @@ from typing import Any
 import keras
 from keras import KerasTensor as Tensor
 from keras import ops
-
-Schedule = keras.optimizers.schedules.LearningRateSchedule
+from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
 
 class _CoupledMomentum(keras.optimizers.Optimizer):

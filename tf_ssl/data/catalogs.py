@@ -30,7 +30,8 @@ def open_tfds(name: str) -> Source:
 
     try:
         builder = tfds.builder(name.removeprefix(TFDS_PREFIX))
-        if not isinstance(builder.info.features.get("image"), tfds.features.Image):
+        features = dict(builder.info.features.items())
+        if not isinstance(features.get("image"), tfds.features.Image):
             raise UsageError(f"{name} has no feature named 'image'. Choose an image data set.")
         builder.download_and_prepare()
     except UsageError:
@@ -48,7 +49,7 @@ def open_tfds(name: str) -> Source:
 
     if "train" not in builder.info.splits:
         raise UsageError(f"{name} has no 'train' split. Choose a data set that has one.")
-    label = builder.info.features.get("label")
+    label = features.get("label")
     names = label.names if isinstance(label, tfds.features.ClassLabel) else []
     splits = {
         ours: _tfds_split(name, builder, theirs, names)

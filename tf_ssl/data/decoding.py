@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pillow_heif
 from PIL import Image, ImageOps
+from PIL.PngImagePlugin import PngImageFile
 
 pillow_heif.register_heif_opener()
 
@@ -26,6 +27,7 @@ def read_image(source: Encoded, side: int | None = None) -> np.ndarray:
         with _open(source) as image:
             if side:
                 image.draft(None, (4 * side, 4 * side))  # large JPEGs decode faster at 1/2 to 1/8
+            _scale_transparent_gray(image)
             rgb = _to_rgb(ImageOps.exif_transpose(image))
             return np.asarray(_resize(rgb, side) if side else rgb)
     except Image.UnidentifiedImageError:
@@ -38,6 +40,12 @@ def _open(source: Encoded) -> Image.Image:
     if isinstance(source, Path):
         return Image.open(source, formats=FORMATS)
     return Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source)
+
+
+def _scale_transparent_gray(image: Image.Image) -> None:
+    """Pillow stretches 2- and 4-bit PNG grays to 8 bits, but not the one marked as clear."""
+    if isinstance(image, PngImageFile) and image.mode == "L" and "transparency" in image.info:
+        image.info["transparency"] *= {"L;2": 85, "L;4": 17}.get(str(image.tile[0].args), 1)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -30,20 +30,29 @@ def decode(encoded: tf.Tensor) -> tf.Tensor:
         image = tf.cond(
             is_jpeg,
             lambda: tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE"),
-            lambda: _on_white(tf.io.decode_png(encoded, channels=4)),
+            lambda: _decode_png(encoded),
         )
     return _upright(image, _orientation(encoded, tf.where(is_jpeg, b"Exif\0\0", b"eXIf")))
 
 
-def _on_white(rgba: tf.Tensor) -> tf.Tensor:
+def _decode_png(encoded: tf.Tensor) -> tf.Tensor:
+    rgba = tf.io.decode_png(encoded, channels=4)
     color, alpha = tf.split(tf.cast(rgba, tf.float32), [3, 1], axis=-1)
-    return tf.cast(tf.round(255 - (255 - color) * alpha / 255), tf.uint8)
+    # TensorFlow gives an opaque file of under 8 bits the alpha 2**bits - 1 instead of 255.
+    bits = tf.io.decode_raw(tf.strings.substr(encoded, 24, 1), tf.uint8)[0]
+    is_opaque = (bits < 8) & (tf.size(_after(b"tRNS", encoded)) == 0)
+    opacity = tf.where(is_opaque, 1.0, alpha / 255)
+    return tf.cast(tf.round(255 - (255 - color) * opacity), tf.uint8)  # on white
+
+
+def _after(marker: tf.Tensor | bytes, encoded: tf.Tensor) -> tf.Tensor:
+    """Returns what follows the first `marker` as one string, or no string if there is none."""
+    return tf.raw_ops.StringSplitV2(input=[encoded], sep=marker, maxsplit=1).values[1:]
 
 
 def _orientation(encoded: tf.Tensor, marker: tf.Tensor) -> tf.Tensor:
     """Reads the EXIF orientation, 1 to 8, from the TIFF block that follows `marker`; else 1."""
-    after_marker = tf.raw_ops.StringSplitV2(input=[encoded], sep=marker, maxsplit=1).values[1:]
-    block = tf.strings.reduce_join(after_marker)
+    block = tf.strings.reduce_join(_after(marker, encoded))
     tiff = tf.cast(tf.io.decode_raw(block, tf.uint8, fixed_length=1 << 16), tf.int32)
     little_endian = tiff[0] == ord("I")
 

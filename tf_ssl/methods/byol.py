@@ -158,10 +158,8 @@ class TargetEMA(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._batches, self._last_update = 0, math.inf
         if self._batches_per_epoch:
-            optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
             batches_left = (self.params["epochs"] - epoch) * self._batches_per_epoch
-            updates_left = batches_left / (optimizer.gradient_accumulation_steps or 1)
-            self._last_update = self._updates + updates_left
+            self._last_update = self._updates + batches_left / self.model.batches_per_update
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches += 1

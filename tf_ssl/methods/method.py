@@ -25,6 +25,8 @@ class Method(keras.Model):
     """
 
     needs_labels = False
+    encoder: keras.Model
+    _preprocess: encoders.Preprocess | None
 
     def __init__(
         self,
@@ -36,8 +38,8 @@ class Method(keras.Model):
         super().__init__(autocast=False, **kwargs)
         if not isinstance(encoder, keras.Model):
             raise TypeError(f"`encoder` must be a keras.Model. Received: {encoder!r}.")
-        self.encoder = encoder
-        self._preprocess = preprocess
+        # Untracked until `build` joins the two: Keras saves layers by order, and forgets none.
+        self.__dict__.update(encoder=encoder, _preprocess=preprocess)
         # Without a seed, follow keras.utils.set_random_seed as every layer does.
         self.seed = int(keras.random.SeedGenerator(seed).state.numpy()[0]) % 2**31
         # Batches trained on so far: with `seed`, all that the next batch and its draws depend on.
@@ -79,6 +81,12 @@ class Method(keras.Model):
     @property
     def metrics(self) -> list[keras.Metric]:
         return [self.loss_tracker]
+
+    @property
+    def batches_per_update(self) -> int:
+        optimizer: Any = getattr(self, "optimizer", None)
+        optimizer = getattr(optimizer, "inner_optimizer", optimizer)  # under loss scaling
+        return getattr(optimizer, "gradient_accumulation_steps", None) or 1
 
     def augmented(
         self, layer: keras.Layer, images: Tensor, stream: int, training: bool = True
@@ -205,10 +213,9 @@ class Method(keras.Model):
                 raise ValueError(f"{type(self).__name__} does not take `{name}`. Leave it out.")
         if not self.compiled:
             raise ValueError("Call `compile(optimizer=...)` before `fit`.")
-        if self.distribute_strategy.num_replicas_in_sync > 1:
-            optimizer = getattr(self.optimizer, "inner_optimizer", self.optimizer)
-            if optimizer.gradient_accumulation_steps or self.steps_per_execution > 1:
-                raise ValueError(
-                    "Keras cannot run `gradient_accumulation_steps` or `steps_per_execution` "
-                    "on several replicas. Leave them out, or train on one device."
-                )
+        joins_batches = self.batches_per_update > 1 or self.steps_per_execution > 1
+        if joins_batches and self.distribute_strategy.num_replicas_in_sync > 1:
+            raise ValueError(
+                "Keras cannot run `gradient_accumulation_steps` or `steps_per_execution` "
+                "on several replicas. Leave them out, or train on one device."
+            )

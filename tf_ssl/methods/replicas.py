@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from tf_ssl.methods.batch_norm import training_batch_norm
+from tf_ssl.methods.collectives import all_sum
 
 
 def uniform_draws(images: tf.Tensor, count: int, key: tuple[int, tf.Tensor]) -> tf.Tensor:
@@ -50,6 +51,6 @@ def _total_on_first_replica(gradient: tf.Tensor | None) -> tf.Tensor | None:
     """Gives one replica the sum and the others 0, so that Keras's own sum changes nothing."""
     if gradient is None:
         return None
-    context = tf.distribute.get_replica_context()
-    total = context.all_reduce("SUM", tf.convert_to_tensor(gradient))
-    return tf.where(tf.equal(context.replica_id_in_sync_group, 0), total, tf.zeros_like(total))
+    total = all_sum(tf.convert_to_tensor(gradient))
+    is_first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
+    return tf.where(is_first, total, tf.zeros_like(total))

@@ -10,6 +10,9 @@ from tf_ssl.networks import catalog, encoders
 from tf_ssl.networks.resnet import resnet
 from tf_ssl.runs.settings import OptimizerSettings, is_file
 
+# The first gradients of a new network are mostly noise, however short the run is.
+_SHORTEST_WARMUP = 20
+
 
 def encoder(name: str, image_size: int, any_size: bool) -> keras.Model:
     """Returns a new ResNet, or the model in a `.keras` file."""
@@ -26,7 +29,10 @@ def fixed_size(name: str) -> int | None:
 
 
 def optimizer(settings: OptimizerSettings, steps: int, precision: str) -> keras.Optimizer:
-    rate = optimizers.warmup_cosine(settings.learning_rate, steps, int(settings.warmup * steps))
+    warmup_steps = max(round(settings.warmup * steps), _SHORTEST_WARMUP) if settings.warmup else 0
+    rate = optimizers.warmup_cosine(
+        settings.learning_rate, max(steps, warmup_steps + 1), warmup_steps
+    )
     kind = {"lars": optimizers.LARS, "sgd": optimizers.SGD, "adamw": keras.optimizers.AdamW}
     made = kind[settings.optimizer](rate, weight_decay=settings.weight_decay)
     if settings.optimizer == "adamw":

@@ -20,7 +20,7 @@ class Rates(NamedTuple):
 
 _PRETRAINING_RATES = {
     "lars": Rates(4.0, 1.0, 1e-5),
-    "sgd": Rates(0.1, 1.0, 5e-4),
+    "sgd": Rates(0.06, 1.0, 5e-4),
     "adamw": Rates(4e-3, 0.5, 0.05),
 }
 # A mirrored digit is another sign, and a small part of one is any digit.
@@ -72,7 +72,9 @@ def pretraining(values: Values, on_gpu: bool) -> dict[str, Any]:
     is_small_net = not is_file(encoder) and catalog.architecture(encoder).for_cifar
     chosen: dict[str, Any] = {"view_size": size, "optimizer": "adamw", "warmup": 0.05}
     if is_small_net and not on_gpu:
-        chosen["view_size"] = max(min(size, 16), size * 2 // 3 // 4 * 4)
+        # Runs on a CPU are short: smaller views, gentler crops and a quicker target learn sooner.
+        view_size = max(min(size, 16), size * 2 // 3 // 4 * 4)
+        chosen |= {"view_size": view_size, "crop_area": 0.2, "target_decay": 0.95}
     if is_small_net or not on_gpu:
         chosen |= {"hidden_size": 512, "projection_size": 128}
     if values["data"] == DIGITS:

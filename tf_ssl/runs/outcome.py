@@ -26,7 +26,7 @@ def describe(summary: Mapping[str, Any], run_dir: Path) -> str:
         lines.append("view_match cannot show that the features suit your task; --labeled can.")
     if summary["diverged_at_step"]:
         lines.append(
-            f"Stopped: the loss or the weights were not finite from step {summary['diverged_at_step']:,}. "
+            f"Stopped: training was not finite from step {summary['diverged_at_step']:,} on. "
             f"The last good state, of step {summary['steps']:,}, is kept. Lower --learning_rate."
         )
     lines.append(f"Saved {run_dir / 'encoder.keras'} and {run_dir / 'saved_model'}")

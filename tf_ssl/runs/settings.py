@@ -65,7 +65,11 @@ class OptimizerSettings(Settings):
     weight_decay: float = setting(
         "On every weight with sgd; with lars and adamw, not on biases and batch norm.", low=0
     )
-    warmup: float = setting("Share of the run in which the rate rises from 0.", low=0, high=0.99)
+    warmup: float = setting(
+        "Share of the run in which the rate rises from 0; unless it is 0, at least 20 steps.",
+        low=0,
+        high=0.99,
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,26 @@
+"""Sums over replicas."""
+
+from typing import Any
+
+import tensorflow as tf
+
+
+def all_sum(local: tf.Tensor) -> tf.Tensor:
+    """Returns the sum of `local` over all replicas; gradients flow back to each of them.
+
+    `ReplicaContext.all_reduce` does the same, but searches the whole graph for variables on every
+    call, so that tracing takes time in the square of the number of batch-norm layers.
+    """
+
+    @tf.custom_gradient
+    def with_gradient(_: tf.Tensor, total: tf.Tensor) -> Any:
+        return tf.identity(total), lambda upstream: (_sum(upstream), None)
+
+    return with_gradient(local, tf.stop_gradient(_sum(local)))
+
+
+def _sum(local: tf.Tensor) -> tf.Tensor:
+    def merge(strategy: tf.distribute.Strategy, values: Any) -> Any:
+        return strategy.extended.batch_reduce_to("SUM", [(values, values)])[0]
+
+    return tf.distribute.get_replica_context().merge_call(merge, args=(local,))
