@@ -1,0 +1,52 @@
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tf_ssl import train
+from tf_ssl.runs import devices
+
+# Logical devices can be made only before TensorFlow first computes.
+TWO_REPLICAS = devices.set_up("cpu:2").strategy
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture
+def two_replicas():
+    return TWO_REPLICAS
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    import keras
+
+    keras.utils.set_random_seed(0)
+
+
+@pytest.fixture
+def real_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the folder of real images is not beside this checkout")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """Runs the train command in this process and returns what it left."""
+
+    def run(*arguments):
+        folder = tmp_path_factory.mktemp("run")
+        status = train.main([f"--run_dir={folder}", "--precision=float32", *arguments])
+        return SimpleNamespace(
+            folder=folder,
+            status=status,
+            config=json.loads((folder / "config.json").read_text()),
+            summary=json.loads((folder / "summary.json").read_text()),
+            metrics=[
+                json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()
+            ],
+        )
+
+    return run

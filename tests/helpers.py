@@ -1,0 +1,49 @@
+"""Small encoders and images that several test files use."""
+
+import keras
+import numpy as np
+from keras import layers
+from PIL import Image
+
+
+def pixels(count, size=8, seed=0, channels=3):
+    height, width = (size, size) if isinstance(size, int) else size
+    return np.random.default_rng(seed).integers(0, 256, (count, height, width, channels), np.uint8)
+
+
+def smooth_picture(height, width, seed=0):
+    coarse = Image.fromarray(pixels(1, (4, 5), seed)[0])
+    return coarse.resize((width, height), Image.Resampling.BICUBIC)
+
+
+def tiny_encoder(size=8, channels=3, pooled=True):
+    return keras.Sequential(
+        [
+            keras.Input((size, size, channels)),
+            layers.Rescaling(1 / 255),
+            layers.Conv2D(8, 3, use_bias=False),
+            layers.BatchNormalization(momentum=0.9),
+            layers.ReLU(),
+            *([layers.GlobalAveragePooling2D()] if pooled else []),
+        ]
+    )
+
+
+def write_images(folder, count, size=16, seed=0):
+    folder.mkdir(parents=True, exist_ok=True)
+    for i, image in enumerate(pixels(count, size, seed)):
+        Image.fromarray(image).save(folder / f"{i:03}.png")
+    return folder
+
+
+def values(variables):
+    return [variable.numpy().copy() for variable in variables]
+
+
+def assert_all_close(actual, expected, atol):
+    for one, other in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(one, other, atol=atol, rtol=0)
+
+
+def largest_change(first, second):
+    return max(np.abs(a - b).max() for a, b in zip(first, second, strict=True))

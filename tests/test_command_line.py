@@ -1,0 +1,99 @@
+"""Flags, recipes and mistakes."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import tiny_encoder, write_images
+
+from tf_ssl import command_line, train
+from tf_ssl.errors import UsageError
+from tf_ssl.runs import directory, settings
+
+RECIPES = sorted((Path(__file__).parents[1] / "flags").glob("*.cfg"))
+
+
+def parse(*arguments):
+    return command_line.parse(list(arguments), settings.all_groups(), "", settings.LENGTHS)
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty").mkdir()
+    write_images(tmp_path / "one", 1)
+    write_images(tmp_path / "flat", 3)
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts" / "a.txt").write_text("words")
+    (tmp_path / "broken.keras").write_text("no model")
+    tiny_encoder().save(tmp_path / "tiny.keras")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--data=missing", "missing does not exist"),
+        ("--data=empty", "empty is empty"),
+        ("--data=texts", "no readable training image"),
+        ("--data=one", "only one readable"),
+        ("--data=tiny.keras", "is a file"),
+        ("--data=", "--data is empty"),
+        ("--labeled=flat", "nothing to score on"),
+        ("--method=dino", "--method must be one of byol"),
+        ("--encoder=resnet19", "Unknown encoder"),
+        ("--encoder=missing.keras", "does not exist"),
+        ("--encoder=broken.keras", "Cannot use broken.keras"),
+        ("--encoder=tiny.keras --image_size=32", "8 pixels only"),
+        ("--epochs=1 --minutes=1", "Give only one"),
+        ("--steps=0", "--steps must be 1 or more"),
+        ("--steps=1.5", "whole number"),
+        ("--learning_rate=nan", "--learning_rate must be"),
+        ("--blur=1,1,1", "one number or two"),
+        ("--epoch=3", "Did you mean: epochs"),
+        ("--steps=3 flat", "Unexpected argument 'flat'"),
+        ("--flagfile=missing.cfg", "missing.cfg"),
+        ("--devices=tpu", "--devices must be"),
+        ("--devices=gpu:99", "GPUs that TensorFlow finds"),
+        ("--devices=cpu:2 --batch_size=7", "multiple of 2"),
+        ("--run_dir=flat", "never overwritten"),
+        ("--run_dir=tiny.keras/run", "not a folder"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing(arguments, message, workplace):
+    before = set(workplace.rglob("*"))
+    with pytest.raises(UsageError, match=message):
+        train.main(arguments.split())
+    assert set(workplace.rglob("*")) == before
+
+
+@pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--method=x", 2), ("--data=x", 2)])
+def test_help_and_mistakes_are_answered_before_tensorflow_loads(flag, status, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
+    command = [sys.executable, "-m", "tf_ssl.train", flag]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == status
+    assert len(done.stderr.splitlines()) == (1 if status else 0)
+    assert ("--target_decay=0.99" in done.stdout) == (status == 0)
+
+
+def test_default_run_directories_never_collide(workplace):
+    for expected in ("byol-flat", "byol-flat-2", "byol-flat-3"):
+        path = directory.choose(None, "byol", "flat/")
+        assert path == Path("runs", expected)
+        directory.start(path, {}, [])
+    with pytest.raises(UsageError, match="never overwritten"):
+        directory.start(path, {}, [])
+
+
+def test_the_command_line_overrides_a_flag_file(tmp_path):
+    (tmp_path / "a.cfg").write_text("# comment\n--minutes=10\n--blur=1,0.1\n--seed=1\n")
+    given = parse(f"--flagfile={tmp_path / 'a.cfg'}", "--steps", "5", "--seed=2")
+    assert given == {"steps": 5, "blur": (1.0, 0.1), "seed": 2}
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
+def test_recipes_are_valid_and_say_how_to_run_them(recipe):
+    settings.check_request(parse(f"--flagfile={recipe}"))
+    assert f"--flagfile=flags/{recipe.name}" in recipe.read_text()

@@ -1,0 +1,95 @@
+"""What every method in the table must do."""
+
+import pkgutil
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import assert_all_close, largest_change, pixels, tiny_encoder, values
+
+import tf_ssl
+from tf_ssl.methods.table import METHODS
+
+IMAGES, LABELS = pixels(24), np.arange(24) % 3
+
+pytestmark = pytest.mark.parametrize("method", METHODS)
+
+
+def new_model(method, optimizer=None, **compile_options):
+    keras.utils.set_random_seed(0)
+    kind = pkgutil.resolve_name(METHODS[method].model)
+    options = {"num_classes": 3} if kind.needs_labels else {"hidden_size": 16}
+    model = kind(tiny_encoder(), seed=5, **options)
+    model.compile(optimizer or tf_ssl.SGD(0.1, weight_decay=1e-3), **compile_options)
+    return model
+
+
+def three_steps(model):
+    """Returns the weights and the loss."""
+    history = model.fit(IMAGES, LABELS, batch_size=8, verbose=0).history
+    return [*values(model.weights), history["loss"][0]]
+
+
+@pytest.mark.parametrize("clipping", [{}, {"global_clipnorm": 0.1}])
+def test_two_replicas_equal_one(method, clipping, two_replicas):
+    alone = new_model(method, tf_ssl.SGD(0.1, **clipping))
+    start, expected = values(alone.encoder.weights), three_steps(alone)
+    with two_replicas.scope():
+        mirrored = new_model(method, tf_ssl.SGD(0.1, **clipping))
+    assert_all_close(three_steps(mirrored), expected, atol=1e-4)
+    assert largest_change(start, values(alone.encoder.weights)) > 0.01
+    assert not mirrored.encoder.layers[2].synchronized
+    for weight in mirrored.weights:
+        np.testing.assert_array_equal(*two_replicas.experimental_local_results(weight.value))
+
+
+def test_loss_scaling_changes_nothing(method, two_replicas):
+    with two_replicas.scope():
+        scaled = new_model(method, keras.optimizers.LossScaleOptimizer(tf_ssl.SGD(0.1)))
+    assert_all_close(three_steps(scaled), three_steps(new_model(method, tf_ssl.SGD(0.1))), 1e-4)
+
+
+def test_an_overflow_on_one_replica_skips_the_step_on_all(method, two_replicas):
+    def penalty(weight):
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        return tf.reduce_sum(weight) * tf.where(tf.equal(replica, 1), np.inf, 0.0)
+
+    with two_replicas.scope():
+        model = new_model(method, keras.optimizers.LossScaleOptimizer(tf_ssl.SGD(0.1)))
+    model.encoder.layers[1].kernel.regularizer = penalty
+    before = values(model.trainable_weights)
+    three_steps(model)
+    assert_all_close(values(model.trainable_weights), before, atol=0)
+
+
+def test_accumulation_on_several_replicas_is_refused_by_name(method, two_replicas):
+    with two_replicas.scope():
+        model = new_model(method, tf_ssl.SGD(gradient_accumulation_steps=2))
+    with pytest.raises(ValueError, match="gradient_accumulation_steps"):
+        three_steps(model)
+
+
+def test_the_step_compiles_with_xla(method):
+    model = new_model(method, jit_compile=True)
+    start = values(model.encoder.weights)
+    assert np.isfinite(three_steps(model)[-1])
+    assert model.jit_compile
+    assert largest_change(start, values(model.encoder.weights)) > 0.01
+
+
+def test_a_saved_model_trains_on_in_a_new_process(method, tmp_path):
+    model = new_model(method)
+    three_steps(model)
+    model.save(tmp_path / "first.keras")
+    np.savez(tmp_path / "data.npz", IMAGES, LABELS)
+    script = """
+import tf_ssl, keras, numpy as np
+model = keras.saving.load_model("first.keras")
+model.fit(*np.load("data.npz").values(), batch_size=8, verbose=0)
+np.savez("weights.npz", *model.get_weights())
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert_all_close(np.load(tmp_path / "weights.npz").values(), three_steps(model)[:-1], atol=1e-6)

@@ -1,0 +1,207 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_datasets as tfds
+from helpers import pixels, smooth_picture, write_images
+from PIL import Image
+
+from tf_ssl.data import batching, in_graph, sources, splits
+from tf_ssl.data.decoding import read_image
+from tf_ssl.errors import UsageError
+
+
+def decoded(folder, side=16):
+    return sources.decode(sources.open_source(str(folder)), side, folder.parent)
+
+
+def difference(first, second):
+    return np.abs(np.float32(first) - np.float32(second))
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_both_decoders_turn_images_upright(orientation, suffix, tmp_path):
+    upright = np.asarray(smooth_picture(24, 40))
+    turned = np.rot90(upright, [0, 0, 2, 2, 1, 1, 3, 3][orientation - 1])
+    stored = {2: np.fliplr, 4: np.fliplr, 5: np.fliplr, 7: np.fliplr}.get(orientation, np.copy)(
+        turned
+    )
+    if orientation in (5, 7):
+        stored = np.rot90(stored, 2)
+    exif, path = Image.Exif(), tmp_path / f"photo.{suffix}"
+    exif[0x010F], exif[0x0112] = "maker", orientation
+    exif.endian = "<>"[orientation % 2]
+    Image.fromarray(stored).save(path, exif=exif, quality=98, subsampling=0)
+    assert difference(read_image(path), upright).mean() < 2
+    assert difference(in_graph.decode(path.read_bytes()), upright).mean() < 2
+
+
+def test_the_two_decoders_agree_on_real_files(real_data):
+    patterns = ("png/*.png", "exif/*.jpg", "jpeg/*/*.jpg")
+    paths = [path for pattern in patterns for path in (real_data / "formats").glob(pattern)]
+    errors = {
+        p.name: difference(read_image(p), in_graph.decode(p.read_bytes())).max() for p in paths
+    }
+    assert len(errors) > 160
+    assert {name: error for name, error in errors.items() if error > 2} == {}
+
+
+def test_ink_on_a_clear_background_and_16_bit_gray_stay_visible(tmp_path):
+    Image.fromarray(np.uint8([[[0, 0, 0, 255], [0, 0, 0, 0]]])).save(tmp_path / "ink.png")
+    Image.fromarray(np.uint16([[0, 32896, 65535]])).save(tmp_path / "deep.png")
+    assert read_image(tmp_path / "ink.png")[0, :, 0].tolist() == [0, 255]
+    assert read_image(tmp_path / "deep.png")[0, :, 0].tolist() == [0, 128, 255]
+
+
+@pytest.mark.parametrize("suffix", ["JPG", "jfif", "webp", "tiff", "bmp", "gif", "avif", "heic"])
+def test_common_formats_are_read(suffix, tmp_path):
+    picture = smooth_picture(64, 64)
+    picture.save(tmp_path / f"photo.{suffix}")
+    assert difference(read_image(tmp_path / f"photo.{suffix}"), picture).mean() < 10
+
+
+@pytest.mark.parametrize("size", [(16, 16), (9, 9), (37, 50), (61, 40), (20, 300)])
+def test_training_and_export_see_the_same_centre(size, tmp_path):
+    picture = smooth_picture(*size)
+    for name in "ab":
+        picture.save(tmp_path / f"{name}.png")
+    exported = in_graph.centre_square(np.asarray(picture)[None], 16)[0]
+    assert difference(decoded(tmp_path).splits["train"].centres()[0], exported).mean() < 0.6
+
+
+def test_training_windows_reach_both_ends_of_a_wide_image(tmp_path):
+    Image.fromarray(np.tile(np.arange(24, dtype=np.uint8), (16, 1))).save(tmp_path / "wide.png")
+    windows = (
+        decoded(tmp_path).splits["train"].windows(np.zeros(200, int), np.random.default_rng(0))
+    )
+    assert set(windows[:, 0, 0, 0]) == set(range(9))
+
+
+def test_bad_files_are_listed_and_labels_stay_aligned(tmp_path):
+    for shade, name in enumerate(["ant", "bée [1]", "猫"]):
+        (tmp_path / name / "deeper").mkdir(parents=True)
+        for i in range(50):
+            Image.new("L", (9, 7), shade).save(tmp_path / name / "deeper" / f"{i}.png")
+    write_images(tmp_path / "__MACOSX", 1)
+    (tmp_path / "ant" / ".DS_Store").write_text("clutter")
+    (tmp_path / "ant" / "loop").symlink_to(tmp_path)
+    (tmp_path / "ant" / "gone.png").symlink_to(tmp_path / "nowhere")
+    (tmp_path / "ant" / "empty.jpg").touch()
+    smooth_picture(64, 64).save(cut := tmp_path / "ant" / "cut.png")
+    cut.write_bytes(cut.read_bytes()[:500])
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "list.txt").write_text("no image")
+
+    data = decoded(tmp_path)
+
+    assert data.class_names == ["ant", "bée [1]", "猫"]
+    images = data.splits["train"]
+    assert len(images) == 150
+    np.testing.assert_array_equal(images.centres()[:, 0, 0, 0], images.labels)
+    names = ["ant/cut.png", "ant/empty.jpg", "ant/gone.png", "notes/list.txt"]
+    assert [each["path"] for each in data.skipped] == [str(tmp_path / name) for name in names]
+    assert all(each["reason"] for each in data.skipped)
+
+
+@pytest.mark.parametrize("wrapper", ["", "archive/data"])
+@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Training", "Testing")])
+def test_splits_are_kept_apart_and_classes_match_by_name(wrapper, train, test, tmp_path):
+    for folder in (f"{train}/a", f"{train}/b", f"{train}/c", f"{test}/c", f"{test}/z"):
+        write_images(tmp_path / wrapper / folder, 2)
+    data = decoded(tmp_path)
+    parts = splits.partition(data, 0.2, seed=0)
+    assert parts.train.labels.tolist() == [0, 0, 1, 1, 2, 2]
+    assert all(f"/{train}/" in path for path in parts.train.paths)
+    assert parts.test.labels.tolist() == [2, 2]
+    assert data.unknown_classes == ["z"]
+
+
+@pytest.mark.parametrize("folders", [["images", "test"], ["train", "val", "valid"]])
+def test_an_unclear_layout_is_refused(folders, tmp_path):
+    for folder in folders:
+        write_images(tmp_path / folder, 2)
+    with pytest.raises(UsageError, match="unclear which images may be trained on"):
+        decoded(tmp_path)
+
+
+def test_holding_out_is_by_class_and_loses_nothing(tmp_path):
+    for name, count in {"a": 20, "b": 2, "c": 1, "": 3}.items():
+        write_images(tmp_path / name, count)
+    images = decoded(tmp_path).splits["train"]
+    for seed in range(5):
+        kept, held = splits.hold_out(images, 0.2, seed)
+        assert held.labels.tolist() == [0, 0, 0, 0, 1]
+        assert sorted([*kept.rows, *held.rows]) == list(range(26))
+
+
+def test_batches_depend_on_seed_and_step_alone():
+    def batches(seed, first_step, count):
+        dataset = batching.endless_batches(
+            lambda indices, rng: indices + rng.random(),
+            11,
+            None,
+            3,
+            seed=seed,
+            first_step=first_step,
+        )
+        return np.array([batch[0] for batch in dataset.take(count)])
+
+    whole = batches(0, 0, 9)
+    np.testing.assert_array_equal(batches(0, 4, 5), whole[4:])
+    assert not np.array_equal(batches(1, 0, 9), whole)
+    epochs = whole.astype(int).reshape(3, 9)
+    assert [len(set(epoch)) for epoch in epochs] == [9, 9, 9]
+    assert len({tuple(epoch) for epoch in epochs}) == 3
+
+
+class Shades(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        label = tfds.features.ClassLabel(names=["light", "dark"])
+        image = tfds.features.Image(shape=(None, None, 1))
+        features = tfds.features.FeaturesDict({"image": image, "label": label})
+        return tfds.core.DatasetInfo(builder=self, features=features)
+
+    def _split_generators(self, manager):
+        return {"train": self._generate_examples(8), "test": self._generate_examples(4)}
+
+    def _generate_examples(self, count):
+        for i, image in enumerate(pixels(count, (9, 12), channels=1)):
+            yield i, {"image": image // 8 + np.uint8(200 * (1 - i % 2)), "label": i % 2}
+
+
+class Unreachable(Shades):
+    def _split_generators(self, manager):
+        raise ConnectionError("no route\nand much detail")
+
+
+@pytest.fixture
+def tfds_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    return tmp_path
+
+
+def test_tfds_sets_are_read_with_their_splits_and_names(tfds_home):
+    data = sources.decode(sources.open_source("tfds:shades"), 8, tfds_home)
+    assert {name: len(images) for name, images in data.splits.items()} == {"train": 8, "test": 4}
+    images = data.splits["train"]
+    names = np.where(images.centres().mean(axis=(1, 2, 3)) > 128, "light", "dark")
+    assert [data.class_names[label] for label in images.labels] == list(names)
+
+
+@pytest.mark.usefixtures("tfds_home")
+@pytest.mark.parametrize(
+    ("name", "message"), [("unreachable", r"\(no route\).*TFDS_DATA_DIR"), ("nonesuch", "has no")]
+)
+def test_a_tfds_set_that_cannot_be_had_is_a_usage_error(name, message):
+    with pytest.raises(UsageError, match=message):
+        sources.open_source(f"tfds:{name}")
+
+
+def test_other_formats_are_refused_in_the_graph(tmp_path):
+    smooth_picture(8, 8).save(tmp_path / "photo.bmp")
+    for encoded in ((tmp_path / "photo.bmp").read_bytes(), b""):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="JPEG and PNG"):
+            tf.function(in_graph.decode)(tf.constant(encoded))

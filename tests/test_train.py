@@ -1,0 +1,160 @@
+"""The train command, from flags to the run directory."""
+
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+from helpers import assert_all_close, pixels, tiny_encoder, write_images
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tf_ssl.runs import budget
+
+
+@pytest.fixture(scope="module")
+def digits_run(run):
+    return run("--steps=150", "--batch_size=64", "--evaluations=2")
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """A flag for an encoder that is quick to trace."""
+    path = tmp_path_factory.mktemp("encoder") / "tiny.keras"
+    tiny_encoder().save(path)
+    return f"--encoder={path}"
+
+
+def encoder_weights(result):
+    return keras.saving.load_model(result.folder / "encoder.keras").get_weights()
+
+
+def test_it_learns_the_digits(digits_run):
+    summary = digits_run.summary
+    assert (digits_run.status, summary["verdict"]) == (0, "learned")
+    assert summary["after"]["few_label"] > summary["before"]["few_label"] + 0.1
+    assert (summary["images"], summary["images_trained_on"], summary["steps"]) == (1797, 1438, 150)
+    assert summary["images_per_second"] > 0
+
+
+def test_the_run_directory_is_complete(digits_run):
+    assert {path.name for path in digits_run.folder.iterdir()} == {
+        "config.json", "metrics.jsonl", "summary.json", "tensorboard", "checkpoints",
+        "encoder.keras", "saved_model",
+    }  # fmt: skip
+    config = digits_run.config
+    assert (config["format_version"], config["class_names"]) == (1, list("0123456789"))
+    assert (config["encoder"], config["image_size"], config["flip"]) == ("resnet8", 16, 0)
+    scored = [line for line in digits_run.metrics if line["kind"] == "evaluation"]
+    assert [line["step"] for line in scored] == [0, 75, 150]
+    assert scored[-1]["knn"] == digits_run.summary["after"]["knn"]
+    board = EventAccumulator(str(digits_run.folder / "tensorboard")).Reload()
+    assert [event.step for event in board.Tensors("evaluation/knn")] == [0, 75, 150]
+
+
+def test_the_exports_work_without_this_package(digits_run, tmp_path):
+    np.save(tmp_path / "images.npy", pixels(5, 16))
+    script = """
+import sys
+sys.modules["tf_ssl"] = None
+import numpy as np, tensorflow as tf
+images, served = np.load("images.npy"), tf.saved_model.load(sys.argv[1] + "/saved_model").signatures
+results = []
+for batch in (images[:1], images):
+    results.append(served["serving_default"](images=batch)["embedding"])
+    results.append(served["from_bytes"](encoded=tf.io.encode_png(batch))["embedding"])
+import keras
+expected = keras.saving.load_model(sys.argv[1] + "/encoder.keras")(images).numpy()
+assert np.abs(expected[0] - expected[1]).max() > 1e-2
+for result in results:
+    np.testing.assert_allclose(result, expected[: len(result)], atol=1e-4, rtol=0)
+"""
+    subprocess.run([sys.executable, "-c", script, digits_run.folder], cwd=tmp_path, check=True)
+
+
+def test_a_learning_rate_of_zero_is_no_gain(run):
+    assert run("--learning_rate=0", "--steps=60", "--evaluations=1").summary["verdict"] == "no gain"
+
+
+def test_a_constant_encoder_is_collapsed(run, tmp_path, capsys):
+    encoder = keras.Sequential([tiny_encoder(), keras.layers.Rescaling(0.0, offset=1.0)])
+    encoder.save(tmp_path / "constant.keras")
+    result = run(f"--encoder={tmp_path / 'constant.keras'}", "--steps=5")
+    assert result.summary["verdict"] == "collapsed"
+    output = capsys.readouterr()
+    assert "Verdict: collapsed" in output.out
+    assert "have collapsed" in output.err
+
+
+def test_a_lasting_non_finite_loss_stops_and_keeps_the_last_good_state(run, tiny, capsys):
+    flags = ["--optimizer=sgd", "--learning_rate=1e9", "--weight_decay=1", "--checkpoint_seconds=0"]
+    result = run(tiny, "--steps=500", *flags)
+    assert result.status == 1
+    assert 0 < result.summary["steps"] < result.summary["diverged_at_step"] < 50
+    assert result.metrics[-2]["loss"] is None
+    assert all(np.isfinite(weight).all() for weight in encoder_weights(result))
+    assert "last good state" in capsys.readouterr().out
+
+
+def test_two_replicas_give_the_same_run(run):
+    flags = ["--steps=3", "--optimizer=sgd", "--batch_size=16", "--evaluations=1"]
+    one, two = (run(*flags, f"--devices={devices}") for devices in ("cpu", "cpu:2"))
+    assert_all_close(encoder_weights(one), encoder_weights(two), atol=1e-4)
+    assert one.metrics[1]["loss"] == pytest.approx(two.metrics[1]["loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("precision", "optimizer"), [("mixed_bfloat16", "lars"), ("mixed_float16", "adamw")]
+)
+def test_mixed_precision_trains_and_saves_float32(run, tiny, precision, optimizer):
+    result = run(tiny, "--steps=20", f"--precision={precision}", f"--optimizer={optimizer}")
+    encoder = keras.saving.load_model(result.folder / "encoder.keras")
+    assert {layer.compute_dtype for layer in encoder.layers} == {"float32"}
+    start = keras.saving.load_model(tiny.partition("=")[2])
+    assert not np.allclose(encoder.get_weights()[0], start.get_weights()[0])
+
+
+def test_test_images_change_nothing_that_is_learned(run, tiny, tmp_path):
+    results = []
+    for seed, root in enumerate([tmp_path / "one", tmp_path / "other"]):
+        for i, name in enumerate("ab"):
+            write_images(root / "train" / name, 5, seed=i)
+            write_images(root / "test" / name, 3, seed=10 * seed + i + 2)
+        results.append(run(tiny, f"--data={root}", "--epochs=4"))
+    assert_all_close(*map(encoder_weights, results), atol=0)
+    summary = results[0].summary
+    assert (summary["images"], summary["steps"], summary["scored_on"]) == (10, 4, "6 test images")
+
+
+def test_a_small_flat_folder_of_mixed_sizes_trains(run, tmp_path, capsys):
+    write_images(tmp_path, 2, size=(70, 50))
+    Image.fromarray(pixels(1, (30, 90))[0]).save(tmp_path / "wide.jpg")
+    (tmp_path / "broken.jpg").write_text("no image")
+    result = run(f"--data={tmp_path}", "--steps=2", "--batch_size=64")
+    assert result.config["batch_size"] == 3
+    assert result.config["view_size"] < result.config["image_size"]
+    assert set(result.summary["after"]) == {"view_match", "spread", "rank"}
+    assert [each["path"] for each in result.summary["skipped"]] == [str(tmp_path / "broken.jpg")]
+    assert "broken.jpg" in capsys.readouterr().err
+
+
+def test_a_labeled_set_scores_and_its_queries_leave_the_pool(run, tiny, tmp_path):
+    write_images(tmp_path / "pool", 10)
+    for i, name in enumerate("ab"):
+        write_images(tmp_path / "labeled" / name, 6, seed=i + 1)
+    result = run(tiny, f"--data={tmp_path}", f"--labeled={tmp_path / 'labeled'}", "--steps=2")
+    assert result.summary["scored_on"] == "6 held-out images"
+    assert result.summary["images_trained_on"] == 10 + 6
+
+
+def test_minutes_become_steps_once(run, tiny, monkeypatch):
+    monkeypatch.setattr(budget, "measure", lambda train, minutes: budget.Pace(600, 600))
+    result = run(tiny, "--minutes=335")  # less 20 to start and export, in steps of 10, less 3%
+    assert result.config["steps"] == result.summary["steps"] == 30
+
+
+def test_the_trial_leaves_no_mark_on_the_run(run, tiny):
+    timed = run(tiny, "--minutes=0.01")
+    counted = run(tiny, f"--steps={timed.config['steps']}")
+    assert_all_close(encoder_weights(timed), encoder_weights(counted), atol=0)
