@@ -31,6 +31,14 @@ def write_references() -> None:
         references[f"blur {sigma} {taps}"] = tfa.image.gaussian_filter2d(
             image.astype(np.float32) / 255, taps, sigma, padding="CONSTANT"
         )
+    for y, x in ((0, 0), (9, 11), (19, 20)):
+        references[f"cutout {y} {x}"] = tfa.image.cutout(image[None], 8, (y, x), 99)[0]
+    references["equalize"] = tfa.image.equalize(image)
+    for factor in (0.1, 1.9):
+        references[f"sharpness {factor}"] = tfa.image.sharpness(image, factor)
+    references["shear_y"] = tfa.image.shear_y(image, 0.27, replace=128)
+    references["translate"] = tfa.image.translate(image, (5, -3), fill_value=128)
+    references["rotate"] = tfa.image.rotate(image, np.radians(20), fill_value=128)
     np.savez_compressed(OUTPUT, **references)
     print(f"Wrote {len(references) - 1} references to {OUTPUT}")
 

@@ -2,7 +2,9 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import keras
 import pytest
+from helpers import tiny_encoder
 
 from tf_ssl import train
 from tf_ssl.runs import devices
@@ -20,8 +22,6 @@ def two_replicas():
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    import keras
-
     keras.utils.set_random_seed(0)
 
 
@@ -50,3 +50,12 @@ def run(tmp_path_factory):
         )
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A flag for an encoder that is quick to trace."""
+    path = tmp_path_factory.mktemp("encoder") / "tiny.keras"
+    keras.utils.set_random_seed(0)
+    tiny_encoder().save(path)
+    return f"--encoder={path}"

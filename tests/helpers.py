@@ -47,3 +47,13 @@ def assert_all_close(actual, expected, atol):
 
 def largest_change(first, second):
     return max(np.abs(a - b).max() for a, b in zip(first, second, strict=True))
+
+
+def numeric_gradient(loss, weight):
+    gradient = np.zeros_like(weight)
+    for index in np.ndindex(weight.shape):
+        for sign in (1, -1):
+            weight[index] += sign * 1e-6
+            gradient[index] += sign * loss() / 2e-6
+            weight[index] -= sign * 1e-6
+    return gradient

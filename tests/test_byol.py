@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_all_close, largest_change, pixels, tiny_encoder, values
+from helpers import assert_all_close, largest_change, numeric_gradient, pixels, tiny_encoder, values
 from keras import layers
 
 import tf_ssl
@@ -58,16 +58,6 @@ def numpy_loss(online, target, view1, view2):
     p1, p2 = (head(project(view, online), online[9:]) for view in (view1, view2))
     z1, z2 = (project(view, target) for view in (view1, view2))
     return np.mean(4 - 2 * cosine(p1, z2) - 2 * cosine(p2, z1))
-
-
-def numeric_gradient(loss, weight):
-    gradient = np.zeros_like(weight)
-    for index in np.ndindex(weight.shape):
-        for sign in (1, -1):
-            weight[index] += sign * 1e-6
-            gradient[index] += sign * loss() / 2e-6
-            weight[index] -= sign * 1e-6
-    return gradient
 
 
 def test_steps_match_numpy():

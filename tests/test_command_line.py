@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import pytest
 from helpers import tiny_encoder, write_images
 
@@ -28,6 +29,10 @@ def workplace(tmp_path, monkeypatch):
     (tmp_path / "texts" / "a.txt").write_text("words")
     (tmp_path / "broken.keras").write_text("no model")
     tiny_encoder().save(tmp_path / "tiny.keras")
+    write_images(tmp_path / "one_class" / "train" / "cat", 4)
+    keras.Sequential([keras.Input((8, 12, 3)), keras.layers.Flatten()]).save(
+        tmp_path / "wide.keras"
+    )
     return tmp_path
 
 
@@ -41,6 +46,17 @@ def workplace(tmp_path, monkeypatch):
         ("--data=tiny.keras", "is a file"),
         ("--data=", "--data is empty"),
         ("--labeled=flat", "nothing to score on"),
+        ("--method=sla --data=flat", "needs labels"),
+        ("--method=sla --data=one_class", "one class or none"),
+        ("--method=sla --encoder=wide.keras", "not square"),
+        ("--method=sla --transforms=mirror", "Unknown transform 'mirror'"),
+        ("--method=sla --transforms=90,0", "must start with 0"),
+        ("--method=sla --flip=0,1", "one view"),
+        ("--method=sla --target_decay=0.9", "does not use --target_decay"),
+        ("--method=supervised --transforms=rotation", "does not use --transforms"),
+        ("--cutout=4", "byol does not use --cutout"),
+        ("--drops=0.5", "only with --schedule=drops"),
+        ("--encoder=empty", "encoder.keras does not exist"),
         ("--method=dino", "--method must be one of byol"),
         ("--encoder=resnet19", "Unknown encoder"),
         ("--encoder=missing.keras", "does not exist"),

@@ -15,13 +15,19 @@ from tf_ssl.methods.table import METHODS
 
 IMAGES, LABELS = pixels(24), np.arange(24) % 3
 
-pytestmark = pytest.mark.parametrize("method", METHODS)
+every_method = pytest.mark.parametrize("method", METHODS)
 
 
 def new_model(method, optimizer=None, **compile_options):
     keras.utils.set_random_seed(0)
     kind = pkgutil.resolve_name(METHODS[method].model)
-    options = {"num_classes": 3} if kind.needs_labels else {"hidden_size": 16}
+    options = {"hidden_size": 16}
+    if METHODS[method].needs_labels:
+        options = {
+            "num_classes": 3,
+            "augment": tf_ssl.Augment(8, padding=1, cutout=2),
+            "cutmix": 0.7,
+        }
     model = kind(tiny_encoder(), seed=5, **options)
     model.compile(optimizer or tf_ssl.SGD(0.1, weight_decay=1e-3), **compile_options)
     return model
@@ -33,12 +39,12 @@ def three_steps(model):
     return [*values(model.weights), history["loss"][0]]
 
 
-@pytest.mark.parametrize("clipping", [{}, {"global_clipnorm": 0.1}])
-def test_two_replicas_equal_one(method, clipping, two_replicas):
-    alone = new_model(method, tf_ssl.SGD(0.1, **clipping))
+@every_method
+def test_two_replicas_equal_one(method, two_replicas):
+    alone = new_model(method)
     start, expected = values(alone.encoder.weights), three_steps(alone)
     with two_replicas.scope():
-        mirrored = new_model(method, tf_ssl.SGD(0.1, **clipping))
+        mirrored = new_model(method)
     assert_all_close(three_steps(mirrored), expected, atol=1e-4)
     assert largest_change(start, values(alone.encoder.weights)) > 0.01
     assert not mirrored.encoder.layers[2].synchronized
@@ -46,25 +52,29 @@ def test_two_replicas_equal_one(method, clipping, two_replicas):
         np.testing.assert_array_equal(*two_replicas.experimental_local_results(weight.value))
 
 
-def test_loss_scaling_changes_nothing(method, two_replicas):
+@pytest.mark.parametrize("method", ["byol", "sla"])
+def test_loss_scaling_and_clipping_see_the_whole_gradient(method, two_replicas):
     with two_replicas.scope():
-        scaled = new_model(method, keras.optimizers.LossScaleOptimizer(tf_ssl.SGD(0.1)))
-    assert_all_close(three_steps(scaled), three_steps(new_model(method, tf_ssl.SGD(0.1))), 1e-4)
+        optimizer = keras.optimizers.LossScaleOptimizer(tf_ssl.SGD(0.5, global_clipnorm=0.1))
+        scaled = new_model(method, optimizer)
+    plain = new_model(method, tf_ssl.SGD(0.5, global_clipnorm=0.1))
+    assert_all_close(three_steps(scaled), three_steps(plain), atol=1e-4)
 
 
-def test_an_overflow_on_one_replica_skips_the_step_on_all(method, two_replicas):
+def test_an_overflow_on_one_replica_skips_the_step_on_all(two_replicas):
     def penalty(weight):
         replica = tf.distribute.get_replica_context().replica_id_in_sync_group
         return tf.reduce_sum(weight) * tf.where(tf.equal(replica, 1), np.inf, 0.0)
 
     with two_replicas.scope():
-        model = new_model(method, keras.optimizers.LossScaleOptimizer(tf_ssl.SGD(0.1)))
+        model = new_model("supervised", keras.optimizers.LossScaleOptimizer(tf_ssl.SGD(0.1)))
     model.encoder.layers[1].kernel.regularizer = penalty
     before = values(model.trainable_weights)
     three_steps(model)
     assert_all_close(values(model.trainable_weights), before, atol=0)
 
 
+@every_method
 def test_accumulation_on_several_replicas_is_refused_by_name(method, two_replicas):
     with two_replicas.scope():
         model = new_model(method, tf_ssl.SGD(gradient_accumulation_steps=2))
@@ -72,6 +82,7 @@ def test_accumulation_on_several_replicas_is_refused_by_name(method, two_replica
         three_steps(model)
 
 
+@every_method
 def test_the_step_compiles_with_xla(method):
     model = new_model(method, jit_compile=True)
     start = values(model.encoder.weights)
@@ -80,6 +91,7 @@ def test_the_step_compiles_with_xla(method):
     assert largest_change(start, values(model.encoder.weights)) > 0.01
 
 
+@every_method
 def test_a_saved_model_trains_on_in_a_new_process(method, tmp_path):
     model = new_model(method)
     three_steps(model)

@@ -65,7 +65,7 @@ def test_training_and_export_see_the_same_centre(size, tmp_path):
     picture = smooth_picture(*size)
     for name in "ab":
         picture.save(tmp_path / f"{name}.png")
-    exported = in_graph.centre_square(np.asarray(picture)[None], 16)[0]
+    exported = in_graph.centre(np.asarray(picture)[None], (16, 16))[0]
     assert difference(decoded(tmp_path).splits["train"].centres()[0], exported).mean() < 0.6
 
 

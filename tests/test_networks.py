@@ -14,6 +14,7 @@ from tf_ssl.networks.encoders import as_encoder
     ("name", "size", "count"),
     [
         ("resnet32", 32, 463_504),
+        ("wrn40_2", 32, 2_242_256),
         ("resnet18", 32, 11_168_832),
         ("resnet18", 224, 11_176_512),
         ("resnet34", 224, 21_284_672),

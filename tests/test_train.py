@@ -18,14 +18,6 @@ def digits_run(run):
     return run("--steps=150", "--batch_size=64", "--evaluations=2")
 
 
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    """A flag for an encoder that is quick to trace."""
-    path = tmp_path_factory.mktemp("encoder") / "tiny.keras"
-    tiny_encoder().save(path)
-    return f"--encoder={path}"
-
-
 def encoder_weights(result):
     return keras.saving.load_model(result.folder / "encoder.keras").get_weights()
 

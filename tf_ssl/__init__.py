@@ -13,9 +13,26 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 _starting_command = sys.argv[0] == "-m" and "tf_ssl." in sys.orig_argv[-len(sys.argv)]
 
 if not _starting_command:
+    from tf_ssl.augment.supervised import Augment
     from tf_ssl.augment.views import View, view_pair
+    from tf_ssl.methods.baselines import DataAugmentation, MultiTask, Supervised
     from tf_ssl.methods.byol import BYOL, TargetEMA
+    from tf_ssl.methods.sla import SLA
     from tf_ssl.networks.resnet import resnet
     from tf_ssl.optimizers import LARS, SGD, warmup_cosine
 
-__all__ = ["BYOL", "LARS", "SGD", "TargetEMA", "View", "resnet", "view_pair", "warmup_cosine"]
+__all__ = [
+    "BYOL",
+    "LARS",
+    "SGD",
+    "SLA",
+    "Augment",
+    "DataAugmentation",
+    "MultiTask",
+    "Supervised",
+    "TargetEMA",
+    "View",
+    "resnet",
+    "view_pair",
+    "warmup_cosine",
+]

@@ -17,6 +17,8 @@ from tf_ssl.errors import UsageError
 
 Groups = Sequence[type[settings.Settings]]
 
+_DEFINITIONS: dict[Any, Any] = {bool: flags.DEFINE_boolean, list[str]: flags.DEFINE_multi_string}
+
 
 def run(main: Callable[[list[str]], int]) -> NoReturn:
     """Exits with the status of `main`; a user's mistake exits 2 with its message alone."""
@@ -70,7 +72,7 @@ def _given(arguments: list[str], groups: Groups) -> dict[str, Any]:
     fields = {field.name: field for group in groups for field in dataclasses.fields(group)}
     values = flags.FlagValues()
     for name, field in fields.items():
-        define = flags.DEFINE_boolean if field.type is bool else flags.DEFINE_string
+        define = _DEFINITIONS.get(field.type, flags.DEFINE_string)
         define(name, None, field.metadata["help"], flag_values=values)
     try:
         _, *stray = values(["", *arguments])
@@ -84,7 +86,7 @@ def _given(arguments: list[str], groups: Groups) -> dict[str, Any]:
 
 
 def _value(field: dataclasses.Field, text: Any) -> Any:
-    if isinstance(text, bool):
+    if isinstance(text, bool | list):
         return text
     kinds: Sequence[Any] = typing.get_args(field.type) or [field.type]
     kind, *others = kinds
@@ -106,10 +108,11 @@ def _value(field: dataclasses.Field, text: Any) -> Any:
 
 
 def _help(groups: Groups, usage: str) -> str:
-    lines = [usage.strip()]
+    lines, shown = [usage.strip()], set[str]()
     for group in groups:
         lines += ["", str(group.__doc__)]
-        for field in dataclasses.fields(group):
+        for field in (field for field in dataclasses.fields(group) if field.name not in shown):
+            shown.add(field.name)
             choices = field.metadata["choices"]
             text = (f"One of {', '.join(choices)}. " if choices else "") + field.metadata["help"]
             indent = " " * 6

@@ -1,6 +1,6 @@
 """Loss functions. All compute in float32 and return one value per image.
 
-Shapes: B images, D features.
+Shapes: B images, D features, N classes.
 """
 
 from keras import KerasTensor as Tensor
@@ -17,6 +17,29 @@ def byol_loss(prediction_bd: Tensor, target_bd: Tensor) -> Tensor:
     """
     difference_bd = _unit(prediction_bd) - ops.stop_gradient(_unit(target_bd))
     return ops.sum(ops.square(difference_bd), axis=-1)
+
+
+def cross_entropy(logits_bn: Tensor, targets_bn: Tensor) -> Tensor:
+    """Returns `-sum_i y_i log softmax(logits)_i` over the last axis; `y` may be a mix of classes.
+
+    >>> round(float(cross_entropy([0.0, 0.0], [1.0, 0.0])), 4)  # log 2
+    0.6931
+    """
+    return -ops.sum(ops.multiply(targets_bn, _log_softmax(logits_bn)), axis=-1)
+
+
+def kl_divergence(teacher_bn: Tensor, student_bn: Tensor) -> Tensor:
+    """Returns `KL(softmax(teacher) | softmax(student))`, summed over classes: [B].
+
+    >>> kl_divergence([[1.0, 2.0]], [[5.0, 6.0]]).numpy()  # the same distribution
+    array([0.], dtype=float32)
+    """
+    log_teacher_bn = _log_softmax(teacher_bn)
+    return ops.sum(ops.exp(log_teacher_bn) * (log_teacher_bn - _log_softmax(student_bn)), axis=-1)
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    return ops.log_softmax(ops.cast(logits, "float32"))
 
 
 def _unit(vectors_bd: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The optimizers and the schedule that the papers use and Keras lacks."""
+"""The optimizers and the schedules that the papers use and Keras lacks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -130,3 +130,25 @@ def warmup_cosine(peak: float, steps: int, warmup_steps: int = 0) -> Schedule:
         warmup_steps=warmup_steps,
         decay_steps=steps - warmup_steps,
     )
+
+
+@keras.saving.register_keras_serializable("tf_ssl")
+class WarmupDrops(Schedule):
+    """A rate that rises from 0 to `peak`, and falls to a tenth at each of the steps `drops`.
+
+    >>> schedule = WarmupDrops(1.0, drops=[4, 6], warmup_steps=2)
+    >>> [round(float(schedule(step)), 3) for step in range(7)]
+    [0.0, 0.5, 1.0, 1.0, 0.1, 0.1, 0.01]
+    """
+
+    def __init__(self, peak: float, drops: Sequence[int], warmup_steps: int = 0) -> None:
+        self.peak, self.drops, self.warmup_steps = peak, list(drops), warmup_steps
+
+    def __call__(self, step: Tensor) -> Tensor:
+        step = ops.cast(step, "float32")
+        rise = ops.minimum(step / self.warmup_steps, 1.0) if self.warmup_steps else 1.0
+        falls = ops.sum(ops.cast(step >= ops.array(self.drops, "float32"), "float32"))
+        return self.peak * rise * 0.1**falls
+
+    def get_config(self) -> dict[str, Any]:
+        return {"peak": self.peak, "drops": self.drops, "warmup_steps": self.warmup_steps}

@@ -24,7 +24,7 @@ def setting(
 def check(field: dataclasses.Field, value: Any) -> None:
     """Raises `UsageError` unless `value` is one that `field` allows."""
     low, high, choices = (field.metadata[key] for key in ("low", "high", "choices"))
-    if choices and value not in choices:
+    if choices and value not in (*choices, field.default):
         raise UsageError(f"{field.name} must be one of {', '.join(choices)}. Received: {value!r}.")
     for number in value if isinstance(value, tuple | list) else [value]:
         if isinstance(number, int | float) and not (
@@ -46,4 +46,7 @@ class Settings:
     def pick(cls, values: Mapping[str, Any]) -> Self:
         """Makes the group from those entries of `values` that belong to it."""
         names = {field.name for field in dataclasses.fields(cls)}
+        for field in dataclasses.fields(cls):
+            if field.name not in values and field.default is dataclasses.MISSING:
+                raise UsageError(f"--{field.name} is missing. {field.metadata['help']}")
         return cls(**{name: value for name, value in values.items() if name in names})

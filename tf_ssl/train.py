@@ -1,6 +1,7 @@
 """Learns a model from images, scores it, and exports it.
 
   python -m tf_ssl.train --method=byol [--data=SOURCE] [--run_dir=DIR] [--flagfile=FILE]
+  python -m tf_ssl.train --method=sla --data=SOURCE [--encoder=BYOL_RUN]
 
 A flag shown without a value is chosen from the data and the hardware. The others show the papers'
 values, which small images and small encoders may adjust. config.json records what a run used.
@@ -15,6 +16,7 @@ from tf_ssl.runs import settings
 def main(arguments: list[str]) -> int:
     began = time.monotonic()
     values = command_line.parse(arguments, settings.all_groups(), __doc__, rivals=settings.LENGTHS)
+    values = settings.with_encoder_file(values)
     settings.check_request(values)
 
     # Imports wait for the checks before them, so that a mistake is reported at once.

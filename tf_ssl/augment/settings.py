@@ -56,3 +56,15 @@ class ViewSettings(Settings):
 
 # The paper's blur wipes out the detail of images up to this side; CIFAR recipes leave it out.
 LARGEST_SIDE_WITHOUT_BLUR = 64
+
+WHOLE_IMAGE = {"crop_area": 1.0, "crop_ratio": 1.0}
+NO_COLOR_CHANGES = {"jitter": 0.0, "gray": 0.0, "blur": 0.0, "solarize": 0.0}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AugmentSettings(Settings):
+    """Classifiers: what follows the view. Their view changes no colours unless asked to."""
+
+    padding: int = setting("Largest random shift, in pixels; the gap is black.", 4, low=0)
+    autoaugment: bool = setting("Apply AutoAugment's CIFAR-10 policy.", False)
+    cutout: int = setting("Side of a square to blank out in each image, in pixels.", 0, low=0)

@@ -66,7 +66,7 @@ def _dataset(
         )
 
     load = tf.autograph.experimental.do_not_convert(load)
-    # There is nothing to tune, and under a strategy `fit` waits up to a minute for the tuner to end.
+    # Nothing needs tuning, and under a strategy `fit` waits up to a minute for the tuner to end.
     options = tf.data.Options()
     options.autotune.enabled = False
     return tf.data.Dataset.range(start, stop).map(load).prefetch(2).with_options(options)

@@ -23,7 +23,7 @@ def open_folder(name: str) -> Source:
         raise UsageError(f"{name} {problem}. Give a folder of images, or tfds:NAME.")
     entries = _entries(root)
     # An unpacked archive often wraps everything in one more folder.
-    while len(entries) == 1 and entries[0].is_dir() and not entries[0].is_symlink():
+    while len(entries) == 1 and _is_wrapper(entries[0]):
         root = Path(entries[0])
         entries = _entries(root)
 
@@ -34,6 +34,20 @@ def open_folder(name: str) -> Source:
     unused = [entry.name for entry in entries if folders and Path(entry) not in folders.values()]
     listed = ", ".join(unused[:5]) + (", ..." if len(unused) > 5 else "")
     return Source(name, splits, [f"Not used, being outside train/: {listed}"] if unused else [])
+
+
+def open_whole(name: str) -> Source:
+    """Lists one file, or all files in a folder whatever its layout."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise UsageError(f"{name} does not exist. Give an image, or a folder of images.")
+    single = [Item(str(path), path, None)]
+    split = _list_split(path) if path.is_dir() else Split(1, lambda: single, lambda: single)
+    return Source(name, {"all": split})
+
+
+def _is_wrapper(entry: os.DirEntry) -> bool:
+    return entry.is_dir() and not entry.is_symlink() and entry.name.lower() not in _SPLIT_BY_FOLDER
 
 
 def _split_folders(root: Path, entries: list[os.DirEntry]) -> dict[str, Path]:

@@ -5,19 +5,22 @@ import tensorflow as tf
 _ORIENTATION_TAG = 0x0112
 
 
-def centre_square(images: tf.Tensor, side: int) -> tf.Tensor:
-    """Returns the middle square of [B, H, W, 3] pixels, resized to `side`, as float32."""
-    size = tf.cast(tf.shape(images)[1:3], tf.float32)
-    scale = side / tf.reduce_min(size)
+def centre(images: tf.Tensor, shape: tuple[int, ...], share: float = 1.0) -> tf.Tensor:
+    """Returns the largest middle part of [B, H, W, 3] with the aspect of `shape`, at that size.
+
+    A `share` below 1 takes that share of its sides. The result is float32.
+    """
+    size, wanted = tf.cast(tf.shape(images)[1:3], tf.float32), tf.constant(shape, tf.float32)
+    scale = tf.reduce_max(wanted / size) / share
     resized = tf.raw_ops.ScaleAndTranslate(
         images=images,
-        size=(side, side),
+        size=shape,
         scale=tf.stack([scale, scale]),
-        translation=(side - scale * size) / 2,
+        translation=(wanted - scale * size) / 2,
         kernel_type="keyscubic",  # with antialiasing, this is Pillow's bicubic filter
         antialias=True,
     )
-    return tf.ensure_shape(tf.clip_by_value(resized, 0, 255), (None, side, side, 3))
+    return tf.ensure_shape(tf.clip_by_value(resized, 0, 255), (None, *shape, 3))
 
 
 def decode(encoded: tf.Tensor) -> tf.Tensor:

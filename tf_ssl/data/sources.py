@@ -15,7 +15,7 @@ from tqdm import tqdm
 from tf_ssl.data import catalogs, folders
 from tf_ssl.data.decoding import FORMATS, UnreadableImage, read_image
 from tf_ssl.data.image_set import NO_LABEL, ImageSet
-from tf_ssl.data.listing import Item, Source
+from tf_ssl.data.listing import Item, Source, Split
 from tf_ssl.data.store import PixelStore
 from tf_ssl.errors import UsageError
 
@@ -41,6 +41,27 @@ def open_source(name: str) -> Source:
     return folders.open_folder(name)
 
 
+def open_whole(name: str) -> Source:
+    """Lists everything in a source, or one file, as a single split."""
+    if not name.startswith((catalogs.DIGITS, catalogs.TFDS_PREFIX)):
+        return folders.open_whole(name)
+    splits = open_source(name).splits.values()
+
+    def items() -> Iterable[Item]:
+        return itertools.chain.from_iterable(split.items() for split in splits)
+
+    return Source(name, {"all": Split(sum(split.size for split in splits), items, items)})
+
+
+def open_held_out(name: str) -> Source:
+    """Lists a source's first split with labels among test and val, or else its only one."""
+    splits = open_source(name).splits
+    for split in ("test", "val"):
+        if split in splits and any(item.class_name for item in splits[split].items()):
+            return Source(name, {split: splits[split]})
+    return Source(name, {"train": splits["train"]})
+
+
 def typical_side(source: Source) -> int:
     """Returns the median shorter side of a few training images; refuses fewer than two."""
     sides: list[int] = []
@@ -57,8 +78,13 @@ def typical_side(source: Source) -> int:
     return statistics.median_low(sides)
 
 
-def decode(source: Source, side: int, scratch: Path) -> Decoded:
-    """Decodes every split to the shorter side `side`, into a temporary file in `scratch`."""
+def decode(
+    source: Source, side: int, scratch: Path, class_names: list[str] | None = None
+) -> Decoded:
+    """Decodes every split to the shorter side `side`, into a temporary file in `scratch`.
+
+    Labels index `class_names`, which by default are those of the training split.
+    """
     read: list[tuple[str, str, str | None]] = []
     skipped: list[dict[str, str]] = []
 
@@ -76,9 +102,12 @@ def decode(source: Source, side: int, scratch: Path) -> Decoded:
     with tqdm(desc="Reading", total=total, unit=" images", leave=False, disable=None) as progress:
         store = PixelStore(images(progress), side, scratch)
 
+    if not read:
+        raise UsageError(f"{source.name} has no readable image. Use {', '.join(FORMATS)}.")
     splits, paths, names = np.array(read, object).T
-    class_names = sorted(set(names[splits == "train"]) - {None})
-    class_names = class_names if len(class_names) > 1 else []
+    if class_names is None:
+        found = sorted(set(names[splits == "train"]) - {None})
+        class_names = found if len(found) > 1 else []
     index = {name: i for i, name in enumerate(class_names)}
     labels = np.array([index.get(name, NO_LABEL) for name in names])
     everything = ImageSet(store, np.arange(len(read)), paths, labels)

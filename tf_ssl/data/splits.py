@@ -37,6 +37,11 @@ def hold_out(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, Image
     return images[~held], images[held]
 
 
+def per_class(images: ImageSet, count: int, seed: int) -> ImageSet:
+    """Returns `count` images of each class; at one seed, a smaller set lies within a larger."""
+    return images[rank_in_class(images.labels, np.random.default_rng([seed, 1])) < count]
+
+
 def rank_in_class(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Numbers each class's images from 0 in random order; `rank < n` picks n of each class."""
     order = np.lexsort((rng.random(len(labels)), labels))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-# Marks an image that only evens out a batch; it counts towards no loss and no score.
+# Marks an image that only evens out a batch; it has no class and counts towards no score.
 PADDING_LABEL = -1
 
 
@@ -35,9 +35,10 @@ def arrays(x: Any, y: Any, needs_labels: bool) -> tuple[np.ndarray, np.ndarray |
 
 
 def standardize(
-    dataset: tf.data.Dataset, needs_labels: bool, batch_size: int, replicas: int
+    dataset: tf.data.Dataset, num_classes: int | None, batch_size: int, replicas: int
 ) -> tf.data.Dataset:
     """Keeps the images and labels of `dataset`, batching it if it holds single images."""
+    needs_labels = num_classes is not None
 
     def select(*element: Any) -> tuple[tf.Tensor, ...]:
         if isinstance(element[0], Mapping):
@@ -54,7 +55,7 @@ def standardize(
 
     def finish(images: tf.Tensor, *labels: tf.Tensor) -> tuple[tf.Tensor, ...]:
         images = images[..., None] if images.shape.rank == 3 else images
-        labels = tuple(_class_indices(each) for each in labels)
+        labels = tuple(_class_indices(each, num_classes or 0) for each in labels)
         size = images.shape[0]
         if replicas == 1 or (size is not None and size % replicas == 0):
             return (images, *labels)
@@ -93,10 +94,15 @@ def first_batch(dataset: tf.data.Dataset) -> tuple[np.ndarray, ...]:
     return batch
 
 
-def _class_indices(labels: tf.Tensor) -> tf.Tensor:
+def _class_indices(labels: tf.Tensor, num_classes: int) -> tf.Tensor:
     if labels.dtype == tf.string or labels.shape.as_list()[1:] not in ([], [1]):
         raise ValueError(
             "Expected one class index per image, not names or one-hot rows. "
             f"Received: labels of shape {labels.shape} and type {labels.dtype.name}."
         )
-    return tf.cast(labels if labels.shape.rank == 1 else labels[:, 0], tf.int32)
+    labels = labels if labels.shape.rank == 1 else labels[:, 0]
+    indices = tf.cast(labels, tf.int32)
+    valid = (indices >= 0) & (indices < num_classes) & (tf.cast(indices, labels.dtype) == labels)
+    message = f"Labels must be whole numbers from 0 to {num_classes - 1}. Received:"
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(valid), [message, labels[~valid]])]):
+        return tf.identity(indices)

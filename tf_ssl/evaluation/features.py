@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ssl.data.image_set import ImageSet
-from tf_ssl.data.in_graph import centre_square
+from tf_ssl.data.in_graph import centre
 
 _PIXELS_PER_BATCH = 256 * 32 * 32
 
@@ -20,10 +20,11 @@ class Frozen:
     this was made.
     """
 
-    def __init__(self, model: Callable[..., Any], side: int) -> None:
+    def __init__(self, model: Callable[..., Any], side: int, centre_crop: float = 1.0) -> None:
         self._batch_size = max(_PIXELS_PER_BATCH // side**2, 32)
         self._apply = tf.function(
-            lambda images: model(centre_square(images, side), training=False), autograph=False
+            lambda images: model(centre(images, (side, side), centre_crop), training=False),
+            autograph=False,
         ).get_concrete_function(tf.TensorSpec((None, None, None, 3), tf.uint8))
 
     def __call__(self, images: ImageSet | np.ndarray) -> Any:

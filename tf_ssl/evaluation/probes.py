@@ -60,5 +60,12 @@ def few_label(
 
 
 def view_match(first_qd: np.ndarray, second_qd: np.ndarray) -> np.ndarray:
-    """Returns, per image, whether its second view is the one closest to its first: [Q]."""
-    return (normalize(first_qd) @ normalize(second_qd).T).argmax(axis=1) == np.arange(len(first_qd))
+    """Returns the share of other images that lie farther from a view than its own partner: [Q].
+
+    Chance is one half.
+
+    >>> view_match(np.eye(3), np.array([[1, 0, 0], [0, 1, 2], [0, 2, 1]]))
+    array([1. , 0.5, 0.5])
+    """
+    cosines_qq = normalize(first_qd) @ normalize(second_qd).T
+    return (cosines_qq < np.diag(cosines_qq)[:, None]).sum(axis=1) / (len(cosines_qq) - 1)

@@ -24,13 +24,26 @@ def with_labels(encoder: Frozen, bank: ImageSet, queries: ImageSet) -> Scores:
 
 def without_labels(encoder: Frozen, images: ImageSet, views: Sequence[np.ndarray]) -> Scores:
     """Returns `view_match` over two fixed sets of views, and `spread` and `rank` over `images`."""
-    matches = probes.view_match(*(_finite(encoder(view)) for view in views)).astype(float)
+    matches = probes.view_match(*(_finite(encoder(view)) for view in views))
     return Scores({"view_match": float(matches.mean())} | health(encoder(images)), matches)
 
 
 def health(features_nd: np.ndarray) -> dict[str, float]:
     features_nd = _finite(features_nd)
     return {"spread": collapse.spread(features_nd), "rank": collapse.effective_rank(features_nd)}
+
+
+def taken_for_the_original(evidence_bmm: np.ndarray) -> list[int]:
+    """Returns the transforms that a model tells from transform 0 hardly better than by chance.
+
+    `evidence_bmm[b, j, k]` is its log-probability of transform k when image b is shown under j.
+    """
+
+    def accuracy(j: int) -> float:
+        lean_bm = evidence_bmm[:, :, j] - evidence_bmm[:, :, 0]
+        return (np.mean(lean_bm[:, j] > 0) + np.mean(lean_bm[:, 0] <= 0)) / 2
+
+    return [j for j in range(1, evidence_bmm.shape[1]) if accuracy(j) < 0.6]
 
 
 @contextlib.contextmanager

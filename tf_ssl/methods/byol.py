@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras import KerasTensor as Tensor
 
-from tf_ssl.augment.views import View, view_pair
+from tf_ssl.augment.views import view_pair
 from tf_ssl.losses import byol_loss
 from tf_ssl.methods.method import Method
 from tf_ssl.methods.table import BYOLSettings
@@ -98,12 +98,7 @@ class BYOL(Method):
         return (own or [TargetEMA(self.settings.target_decay)]) + others
 
     def encoder_input_size(self, height: int, width: int) -> tuple[int, int]:
-        if not self.views:
-            return height, width
-        if isinstance(self.views[0], View):
-            return self.views[0].height, self.views[0].width
-        channels = getattr(self.encoder, "input_shape", [3])[-1]
-        return self.views[0](keras.Input((height, width, channels)), training=True).shape[1:3]
+        return self.size_after(self.views[0], height, width) if self.views else (height, width)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **vars(self.settings), "views": list(self.views) or None}

@@ -21,10 +21,10 @@ class Method(keras.Model):
     """A `keras.Model` that trains an encoder with its own loss.
 
     A subclass adds its heads in `build_heads` and writes `train_step` and `test_step`. They get
-    `(images,)`, or `(images, labels)` if the class `needs_labels`.
+    `(images,)`, or `(images, labels)` if it has `num_classes`.
     """
 
-    needs_labels = False
+    num_classes: int | None = None  # if the method takes labels
     encoder: keras.Model
     _preprocess: encoders.Preprocess | None
 
@@ -71,16 +71,20 @@ class Method(keras.Model):
         shape = (*size, fixed[2] or input_shape[3])
         self.encoder = encoders.as_encoder(self.encoder, declared or shape, self._preprocess)
         self._preprocess = None
-        self.channels = shape[2]
+        self.image_shape = shape
         self.build_heads(size, self.encoder(keras.Input(shape)).shape[-1])
 
     def call(self, images: Tensor, training: bool = False) -> Tensor:
         """Returns the encoder's features, [B, D]."""
-        return self.encoder(self._pixels(images), training=training)
+        return self.encoder(self.pixels(images), training=training)
 
     @property
     def metrics(self) -> list[keras.Metric]:
         return [self.loss_tracker]
+
+    @property
+    def needs_labels(self) -> bool:
+        return self.num_classes is not None
 
     @property
     def batches_per_update(self) -> int:
@@ -88,27 +92,41 @@ class Method(keras.Model):
         optimizer = getattr(optimizer, "inner_optimizer", optimizer)  # under loss scaling
         return getattr(optimizer, "gradient_accumulation_steps", None) or 1
 
+    def pixels(self, images: Tensor) -> Tensor:
+        """Returns float32 images with as many channels as the encoder takes."""
+        images = ops.cast(images, "float32")
+        return ops.repeat(images, 3, axis=-1) if images.shape[-1] < self.image_shape[2] else images
+
+    def key(self, stream: int, training: bool = True) -> tuple[int, Tensor]:
+        """Returns the seed of this step's draws; each `stream`, 0 to 7, has its own.
+
+        Outside training the step counts as fixed, so that validation losses can be compared.
+        """
+        step = ops.cast(self.step, "int32") if training else -1
+        return self.seed, 8 * step + stream
+
     def augmented(
         self, layer: keras.Layer, images: Tensor, stream: int, training: bool = True
     ) -> Tensor:
-        """Applies `layer`; each `stream`, 0 to 7, has its own draws.
-
-        Our layers get draws that follow from (seed, step, position in the global batch). Outside
-        training the step counts as fixed, so that validation losses can be compared.
-        """
+        """Applies `layer`. Ours get draws that follow from (seed, step, place in the batch)."""
         if not isinstance(layer, Augmentation):
-            return layer(self._pixels(images), training=True)
-        step = ops.cast(self.step, "int32") if training else -1
-        draws = replicas.uniform_draws(
-            images, layer.draws_per_image, (self.seed, 8 * step + stream)
-        )
-        return layer(self._pixels(images), draws, training=True)
+            return layer(self.pixels(images), training=True)
+        draws = replicas.uniform_draws(images, layer.draws_per_image, self.key(stream, training))
+        return layer(self.pixels(images), draws, training=True)
 
-    def descend(self, objective: Callable[[], Tensor]) -> Tensor:
-        """Takes one optimizer step on `objective()`, a loss per image, and returns that loss."""
-        loss_b = replicas.descend(self, objective)
+    def size_after(self, layer: keras.Layer, height: int, width: int) -> tuple[int, int]:
+        """Returns the size of what an augmentation layer makes of images of the given size."""
+        channels = (encoders.declared_shape(self.encoder) or [3])[-1]
+        return layer(keras.Input((height, width, channels)), training=True).shape[1:3]
+
+    def descend(self, objective: Callable[[], Any]) -> Any:
+        """Takes one optimizer step on `objective()`: a loss per image, or that and more."""
+        result = replicas.descend(self, objective)
         self.step.assign_add(1)
-        return loss_b
+        return result
+
+    def inspect(self, images: Any) -> None:
+        """Looks at the first training images, to warn of a poor fit to the method."""
 
     def on_every_replica(self, update: Callable[..., None]) -> Callable[..., None]:
         """Returns `update`, compiled for use in a callback."""
@@ -143,7 +161,7 @@ class Method(keras.Model):
             batch_size = min(batch_size, len(x))
             kwargs["steps_per_epoch"] = kwargs.get("steps_per_epoch") or len(x) // batch_size
             x, y = self._shuffled(x, y, batch_size, shuffle), None
-        dataset = self._batches(x, y, batch_size)
+        dataset = self._batches(x, y, batch_size, training=True)
         validation_size = kwargs.pop("validation_batch_size", None) or batch_size
         if validation_data is not None:
             images, labels, _ = keras.utils.unpack_x_y_sample_weight(validation_data)
@@ -175,10 +193,6 @@ class Method(keras.Model):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
 
-    def _pixels(self, images: Tensor) -> Tensor:
-        images = ops.cast(images, "float32")
-        return ops.repeat(images, 3, axis=-1) if images.shape[-1] < self.channels else images
-
     def _shuffled(self, images: Any, labels: Any, batch_size: int, shuffle: bool) -> Any:
         if batch_size < 2:
             raise ValueError("Batch norm needs batches of at least 2 images. Received: 1.")
@@ -192,19 +206,21 @@ class Method(keras.Model):
             shuffle=shuffle,
         )
 
-    def _batches(self, x: Any, y: Any, batch_size: int) -> Any:
+    def _batches(self, x: Any, y: Any, batch_size: int, training: bool = False) -> Any:
         """Returns the data in the form that the steps take, and builds the model for it."""
         if not user_input.is_dataset(x):
             x = batching.one_pass(*user_input.arrays(x, y, self.needs_labels), batch_size)
         elif y is not None:
             raise ValueError("A dataset carries its own labels, so `y` must be None.")
         strategy = self.distribute_strategy
-        x = user_input.standardize(x, self.needs_labels, batch_size, strategy.num_replicas_in_sync)
+        x = user_input.standardize(x, self.num_classes, batch_size, strategy.num_replicas_in_sync)
         images = user_input.first_batch(x)[0]
         with strategy.scope():
             self.build(images.shape)
-        if images.shape[-1] > self.channels:
+        if images.shape[-1] > self.image_shape[2]:
             raise ValueError("The encoder takes gray images, [B, H, W, 1]. Received: RGB images.")
+        if training:
+            self.inspect(images)
         return x
 
     def _check_can_fit(self, arguments: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The parts of a training step that need TensorFlow: the tape, and the other replicas."""
 
 from collections.abc import Callable
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -16,15 +17,36 @@ def uniform_draws(images: tf.Tensor, count: int, key: tuple[int, tf.Tensor]) -> 
     return tf.random.stateless_uniform(shape, tf.stack(key))[context.replica_id_in_sync_group]
 
 
-def descend(model: keras.Model, objective: Callable[[], tf.Tensor]) -> tf.Tensor:
+def shared_draws(count: tf.Tensor, key: tuple[int, tf.Tensor]) -> tf.Tensor:
+    """Returns `count` numbers in [0, 1), the same on every replica."""
+    return tf.random.stateless_uniform([count], tf.stack(key))
+
+
+def global_batch(local: tf.Tensor) -> tf.Tensor:
+    context = tf.distribute.get_replica_context()
+    if context.num_replicas_in_sync == 1:
+        return local
+    return tf.ensure_shape(context.all_gather(local, axis=0), (None, *local.shape[1:]))
+
+
+def own_rows(batch: tf.Tensor) -> tf.Tensor:
+    """Undoes `global_batch`."""
+    context = tf.distribute.get_replica_context()
+    shares = tf.reshape(batch, (context.num_replicas_in_sync, -1, *batch.shape[1:]))
+    return shares[context.replica_id_in_sync_group]
+
+
+def descend(model: keras.Model, objective: Callable[[], Any]) -> Any:
     """Takes one optimizer step on the global batch's mean of `objective()`, a loss per image.
 
-    Returns that loss, with the model's regularisation terms added.
+    Returns that loss, with the model's regularisation terms added. If `objective` returns a pair,
+    the first is the loss and the second is passed on.
     """
     context = tf.distribute.get_replica_context()
     optimizer, weights = model.optimizer, model.trainable_weights
     with training_batch_norm(model), tf.GradientTape() as tape:
-        loss_b = objective()
+        result = objective()
+        loss_b = result[0] if isinstance(result, tuple) else result
         loss_b += sum(tf.cast(penalty, tf.float32) for penalty in model.losses)
         # Replicas hold equal shares of the batch, and their gradients are summed.
         scaled_loss = optimizer.scale_loss(tf.reduce_mean(loss_b) / context.num_replicas_in_sync)
@@ -32,7 +54,7 @@ def descend(model: keras.Model, objective: Callable[[], tf.Tensor]) -> tf.Tensor
     if context.num_replicas_in_sync > 1 and _inspects_gradients(optimizer):
         gradients = [_total_on_first_replica(gradient) for gradient in gradients]
     optimizer.apply(gradients, weights)
-    return loss_b
+    return (loss_b, result[1]) if isinstance(result, tuple) else loss_b
 
 
 def on_every_replica(model: keras.Model, update: Callable[..., None]) -> Callable[..., None]:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+from tf_ssl.augment.transform_sets import SETS
 from tf_ssl.settings import Settings, setting
 
 
@@ -22,11 +23,46 @@ class BYOLSettings(Settings):
     )  # fmt: skip
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClassifierSettings(Settings):
+    """Classifiers: supervised, da, mt and sla."""
+
+    cutmix: float = setting("Chance of CutMix in each batch; 0.5 is usual.", 0.0, low=0, high=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransformSettings(ClassifierSettings):
+    """da, mt and sla."""
+
+    transforms: str = setting(
+        f"One of {', '.join(SETS)}; or a list of angles and channel orders, such as 0,90,180GBR. "
+        "A step costs as many passes as there are transforms.",
+        "rotation",
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SLASettings(TransformSettings):
+    """SLA."""
+
+    distill: bool = setting("Also train the one-pass sd head; --nodistill turns it off.", True)
+    large_loss: bool = setting(
+        "Sum the joint loss over transforms instead of averaging it, as for ImageNet.", False
+    )
+    temperature: float = setting("Softens both sides of the distillation.", 1.0, low=0.01)
+    beta: float = setting("Weight of the sd head's own cross-entropy.", 1.0, low=0)
+
+
 class Entry(NamedTuple):
     model: str  # "module:class"
     settings: type[Settings]  # passed to the class by name
+    needs_labels: bool
 
 
 METHODS = {
-    "byol": Entry("tf_ssl.methods.byol:BYOL", BYOLSettings),
+    "byol": Entry("tf_ssl.methods.byol:BYOL", BYOLSettings, False),
+    "sla": Entry("tf_ssl.methods.sla:SLA", SLASettings, True),
+    "supervised": Entry("tf_ssl.methods.baselines:Supervised", ClassifierSettings, True),
+    "da": Entry("tf_ssl.methods.baselines:DataAugmentation", TransformSettings, True),
+    "mt": Entry("tf_ssl.methods.baselines:MultiTask", TransformSettings, True),
 }

@@ -16,19 +16,27 @@ _BLOCKS = {
     152: (3, 8, 36, 3),
     200: (3, 24, 36, 3),
 }
-NAMES = ", ".join(f"resnet{depth}" for depth in _BLOCKS) + "; add x2, x3 or x4 for a wider one"
+NAMES = ", ".join(f"resnet{depth}" for depth in _BLOCKS) + " (each also as x2, x3, x4), wrn40_2"
 LARGEST_SIDE_FOR_SMALL_STEM = 64
+# Each channel's mean and standard deviation, as shares of white.
+NORMALIZATIONS = {
+    "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "symmetric": ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
+}
 
 
 class Architecture(NamedTuple):
     blocks: tuple[int, ...]  # per stage
-    channels: int  # of the stem; each later stage doubles them
+    channels: int  # of the first stage; each later stage doubles them
     bottleneck: bool
-    for_cifar: bool  # three narrow stages, and shortcuts without parameters
+    for_cifar: bool  # three narrow stages; unless pre-activation, shortcuts without parameters
+    preactivation: bool = False
 
 
 def architecture(name: str) -> Architecture:
     """Looks up a name such as `resnet18` or `resnet50x2`."""
+    if name == "wrn40_2":
+        return Architecture((6, 6, 6), 32, bottleneck=False, for_cifar=True, preactivation=True)
     match = re.fullmatch(r"resnet(\d+)(?:x([1-4]))?", name)
     if not match or int(match[1]) not in _BLOCKS:
         raise UsageError(f"Unknown encoder {name!r}. Choose from {NAMES}.")

@@ -3,7 +3,7 @@
 import keras
 from keras import layers
 
-from tf_ssl.networks.resnet import batch_norm
+from tf_ssl.networks.blocks import batch_norm
 
 
 def mlp(inputs: int, hidden: int, outputs: int, name: str) -> keras.Sequential:

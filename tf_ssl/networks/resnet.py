@@ -5,23 +5,28 @@ from keras import KerasTensor as Tensor
 from keras import layers, ops
 
 from tf_ssl.networks import catalog
-
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
+from tf_ssl.networks.blocks import batch_norm, convolution
+from tf_ssl.networks.wide_resnet import wide_resnet_body
 
 
 def resnet(
-    name: str, image_size: int | None = None, *, small_stem: bool | None = None
+    name: str,
+    image_size: int | None = None,
+    *,
+    small_stem: bool | None = None,
+    normalization: str = "imagenet",
 ) -> keras.Model:
     """Returns an encoder from pixels 0-255, [B, H, W, 3], to pooled features, [B, D].
 
     Args:
         name: `resnet8`, `20` or `32` (for small images), or `resnet18`, `34`, `50`, `101`, `152`
-            or `200`. A suffix `x2`, `x3` or `x4` multiplies every channel count.
+            or `200`. A suffix `x2`, `x3` or `x4` multiplies every channel count. Or `wrn40_2`, the
+            WideResNet-40-2 for small images.
         image_size: Side of the input, or None for any size.
         small_stem: Open with a 3x3 convolution at full resolution, instead of a 7x7 one and a
             pool that divide the side by 4. The default is yes for `resnet8`, `20` and `32`, and
             for the others up to 64 pixels.
+        normalization: `imagenet` for ImageNet's channel statistics, or `symmetric` for -1 to 1.
 
     >>> resnet("resnet20", image_size=32).output_shape
     (None, 64)
@@ -32,23 +37,30 @@ def resnet(
         small_stem = design.for_cifar or is_small
 
     pixels = keras.Input((image_size, image_size, 3), name="pixels")
+    if normalization not in catalog.NORMALIZATIONS:
+        raise ValueError(
+            f"`normalization` must be imagenet or symmetric. Received: {normalization!r}."
+        )
+    means, deviations = catalog.NORMALIZATIONS[normalization]
     x = layers.Rescaling(
-        scale=[1 / (255 * std) for std in IMAGENET_STD],
-        offset=[-mean / std for mean, std in zip(IMAGENET_MEAN, IMAGENET_STD, strict=True)],
+        scale=[1 / (255 * deviation) for deviation in deviations],
+        offset=[-mean / deviation for mean, deviation in zip(means, deviations, strict=True)],
         dtype="float32",
         name="normalize",
     )(pixels)
-    x = _stem(x, design.channels, small_stem)
+    if design.preactivation:
+        x = wide_resnet_body(x, design.blocks, design.channels)
+    else:
+        x = _body(_stem(x, design.channels, small_stem), design)
+    return keras.Model(pixels, layers.GlobalAveragePooling2D(name="pool")(x), name=name)
+
+
+def _body(x: Tensor, design: catalog.Architecture) -> Tensor:
     for stage, count in enumerate(design.blocks):
         for block in range(count):
             stride = 2 if stage > 0 and block == 0 else 1
             x = _block(x, design, design.channels << stage, stride, f"stage{stage}_block{block}")
-    return keras.Model(pixels, layers.GlobalAveragePooling2D(name="pool")(x), name=name)
-
-
-def batch_norm(name: str) -> layers.BatchNormalization:
-    """Returns batch norm with the papers' constants; Keras's own are 0.99 and 1e-3."""
-    return layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name)
+    return x
 
 
 def _stem(x: Tensor, channels: int, small: bool) -> Tensor:
@@ -82,17 +94,4 @@ def _block(x: Tensor, design: catalog.Architecture, width: int, stride: int, nam
 
 
 def _conv_norm(x: Tensor, channels: int, kernel: int, stride: int, name: str) -> Tensor:
-    # With a stride, "same" pads the bottom and right only, one pixel off from the shortcut.
-    pads_first = stride > 1 and kernel > 1
-    if pads_first:
-        x = layers.ZeroPadding2D(kernel // 2, name=f"{name}_pad")(x)
-    x = layers.Conv2D(
-        channels,
-        kernel,
-        strides=stride,
-        padding="valid" if pads_first else "same",
-        use_bias=False,
-        kernel_initializer=keras.initializers.VarianceScaling(2.0, "fan_out", "untruncated_normal"),
-        name=f"{name}_conv",
-    )(x)
-    return batch_norm(f"{name}_norm")(x)
+    return batch_norm(f"{name}_norm")(convolution(x, channels, kernel, stride, name))

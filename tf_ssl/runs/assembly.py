@@ -1,6 +1,8 @@
 """Builds encoders and optimizers from settings."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import keras
 
@@ -14,13 +16,18 @@ from tf_ssl.runs.settings import OptimizerSettings, is_file
 _SHORTEST_WARMUP = 20
 
 
-def encoder(name: str, image_size: int, any_size: bool) -> keras.Model:
+def encoder(values: Mapping[str, Any], any_size: bool) -> keras.Model:
     """Returns a new ResNet, or the model in a `.keras` file."""
+    name, size = values["encoder"], values["image_size"]
     if is_file(name):
         return _load(name)
-    is_small = image_size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM
-    small_stem = is_small or catalog.architecture(name).for_cifar
-    return resnet(name, None if any_size else image_size, small_stem=small_stem)
+    return resnet(
+        name,
+        None if any_size else size,
+        small_stem=size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM
+        or catalog.architecture(name).for_cifar,
+        normalization=values["normalization"],
+    )
 
 
 def fixed_size(name: str) -> int | None:
@@ -30,9 +37,12 @@ def fixed_size(name: str) -> int | None:
 
 def optimizer(settings: OptimizerSettings, steps: int, precision: str) -> keras.Optimizer:
     warmup_steps = max(round(settings.warmup * steps), _SHORTEST_WARMUP) if settings.warmup else 0
-    rate = optimizers.warmup_cosine(
-        settings.learning_rate, max(steps, warmup_steps + 1), warmup_steps
-    )
+    peak, steps = settings.learning_rate, max(steps, warmup_steps + 1)
+    if settings.schedule == "cosine":
+        rate = optimizers.warmup_cosine(peak, steps, warmup_steps)
+    else:
+        drops = [round(share * steps) for share in keras.tree.flatten(settings.drops)]
+        rate = optimizers.WarmupDrops(peak, drops, warmup_steps)
     kind = {"lars": optimizers.LARS, "sgd": optimizers.SGD, "adamw": keras.optimizers.AdamW}
     made = kind[settings.optimizer](rate, weight_decay=settings.weight_decay)
     if settings.optimizer == "adamw":

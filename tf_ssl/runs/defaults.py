@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tf_ssl.augment.settings import LARGEST_SIDE_WITHOUT_BLUR
+from tf_ssl.augment.settings import LARGEST_SIDE_WITHOUT_BLUR, NO_COLOR_CHANGES, WHOLE_IMAGE
 from tf_ssl.data.catalogs import DIGITS
 from tf_ssl.errors import UsageError
 from tf_ssl.networks import catalog
@@ -23,8 +23,13 @@ _PRETRAINING_RATES = {
     "sgd": Rates(0.06, 1.0, 5e-4),
     "adamw": Rates(4e-3, 0.5, 0.05),
 }
+_CLASSIFIER_RATES = {
+    "lars": Rates(4.0, 1.0, 1e-5),
+    "sgd": Rates(0.1, 0.0, 1e-4),  # the SLA paper's, at every batch size
+    "adamw": Rates(4e-3, 0.5, 0.05),
+}
 # A mirrored digit is another sign, and a small part of one is any digit.
-_FOR_DIGITS = {"flip": 0.0, "crop_area": 0.5, "solarize": 0.0, "view_size": 16}
+_FOR_DIGITS = {"flip": 0.0, "crop_area": 0.5, "solarize": 0.0}
 _LARGE_SET = 100_000
 
 
@@ -70,7 +75,8 @@ def pretraining(values: Values, on_gpu: bool) -> dict[str, Any]:
     """Returns the views, heads and optimizer that suit the network and batch in `values`."""
     size, encoder = values["image_size"], values["encoder"]
     is_small_net = not is_file(encoder) and catalog.architecture(encoder).for_cifar
-    chosen: dict[str, Any] = {"view_size": size, "optimizer": "adamw", "warmup": 0.05}
+    chosen: dict[str, Any] = {"view_size": size, "optimizer": "adamw"}
+    chosen |= {"schedule": "cosine", "warmup": 0.05}
     if is_small_net and not on_gpu:
         # Runs on a CPU are short: smaller views, gentler crops and a quicker target learn sooner.
         view_size = max(min(size, 16), size * 2 // 3 // 4 * 4)
@@ -83,6 +89,20 @@ def pretraining(values: Values, on_gpu: bool) -> dict[str, Any]:
         chosen["blur"] = 0.0
     rates = _PRETRAINING_RATES[values.get("optimizer", chosen["optimizer"])]
     return chosen | _scaled(rates, values["batch_size"])
+
+
+def classification(values: Values) -> dict[str, Any]:
+    """Returns the SLA paper's recipe for images of this size."""
+    size = values["image_size"]
+    chosen: dict[str, Any] = {"optimizer": "sgd", "schedule": "drops", "warmup": 0.0, "padding": 0}
+    if size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM:
+        chosen |= WHOLE_IMAGE | {"padding": size // 8}
+    if values["data"] == DIGITS:
+        chosen["flip"] = 0.0
+    rates = _CLASSIFIER_RATES[values.get("optimizer", chosen["optimizer"])]
+    if is_file(values["encoder"]):  # gentler, to keep what it has learned
+        rates = rates._replace(learning_rate=rates.learning_rate / 5)
+    return chosen | NO_COLOR_CHANGES | _scaled(rates, values["batch_size"])
 
 
 def length(values: Values, steps_per_epoch: int, on_gpu: bool) -> tuple[int, float]:

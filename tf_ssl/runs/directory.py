@@ -51,6 +51,14 @@ def start(path: Path, settings: Mapping[str, Any], class_names: list[str]) -> No
         raise _taken(path) from None
 
 
+def add_evaluation(path: Path, protocol: str, result: Mapping[str, Any]) -> None:
+    """Keeps `result` under `evaluations/`, unless the run is read-only."""
+    if os.access(path, os.W_OK):
+        (path / "evaluations").mkdir(exist_ok=True)
+        names = (path / "evaluations" / f"{protocol}-{n}.json" for n in itertools.count(1))
+        write_json(next(name for name in names if not name.exists()), result)
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Writes a new file; it never replaces one."""
     with path.open("x") as file:

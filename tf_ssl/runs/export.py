@@ -1,58 +1,40 @@
-"""Writes the files that users ship."""
+"""Writes the files that users ship.
 
-from collections.abc import Callable
+SavedModels are made from reloaded copies, which leaves the training devices out of them.
+"""
+
 from pathlib import Path
 
 import keras
-import tensorflow as tf
 
-from tf_ssl.data import in_graph
-
-Outputs = dict[str, tf.Tensor]
+from tf_ssl.methods import serving
+from tf_ssl.methods.classifier import Classifier
 
 
-def save_encoder(encoder: keras.Model, image_size: int, run_dir: Path) -> None:
+def save_encoder(encoder: keras.Model, image_size: int, centre_crop: float, run_dir: Path) -> None:
     """Writes `encoder.keras`, fixed to the size that it was scored at, and `saved_model/`."""
-    path = run_dir / "encoder.keras"
-    at_size(encoder, image_size).save(path)
-    # Exporting the file's copy leaves the training devices out of the SavedModel.
-    saved = keras.saving.load_model(path, compile=False)
-    write_saved_model(
-        saved, lambda x: {"embedding": saved(x, training=False)}, run_dir / "saved_model"
+    saved = _saved(_at_size(encoder, image_size), run_dir / "encoder.keras")
+    serving.export_encoder(saved, run_dir / "saved_model", centre_crop)
+
+
+def save_classifier(model: Classifier, head: str, centre_crop: float, run_dir: Path) -> None:
+    """Writes the encoder, the whole model, and `head` as `classifier.keras` and `saved_model/`."""
+    saved = _saved(model, run_dir / "model.keras")
+    _at_size(saved.encoder, saved.image_shape[0]).save(run_dir / "encoder.keras")
+    saved.classifier(head).save(run_dir / "classifier.keras")
+    serving.export_classifier(
+        saved.features_and_logits(head), saved.class_names, run_dir / "saved_model", centre_crop
     )
 
 
-def at_size(encoder: keras.Model, image_size: int) -> keras.Model:
+def _saved(model: keras.Model, path: Path) -> keras.Model:
+    model.save(path)
+    return keras.saving.load_model(path, compile=False)
+
+
+def _at_size(encoder: keras.Model, image_size: int) -> keras.Model:
     shape = (image_size, image_size, 3)
     if encoder.input_shape[1:] == shape:
         return encoder
     pixels = keras.Input(shape, name="pixels")
     return keras.Model(pixels, encoder(pixels), name=f"{encoder.name}_at_{image_size}")
-
-
-def write_saved_model(
-    model: keras.Model, outputs: Callable[[tf.Tensor], Outputs], path: Path
-) -> None:
-    """Serves `outputs`, a function of `model`, for pixels of any size and for encoded files."""
-    side = model.input_shape[1]
-
-    def serving_default(images: tf.Tensor) -> Outputs:
-        return outputs(in_graph.centre_square(images, side))
-
-    def from_bytes(encoded: tf.Tensor) -> Outputs:
-        def square(file: tf.Tensor) -> tf.Tensor:
-            return in_graph.centre_square(in_graph.decode(file)[None], side)[0]
-
-        return outputs(
-            tf.map_fn(square, encoded, fn_output_signature=tf.TensorSpec((side, side, 3)))
-        )
-
-    archive = keras.export.ExportArchive()
-    archive.track(model)
-    for function, argument in (
-        (serving_default, tf.TensorSpec((None, None, None, 3), tf.uint8, "images")),
-        (from_bytes, tf.TensorSpec((None,), tf.string, "encoded")),
-    ):
-        traced = tf.function(function, input_signature=[argument], autograph=False)
-        archive.add_endpoint(function.__name__, traced, [argument])
-    archive.write_out(str(path), verbose=False)

@@ -27,10 +27,11 @@ class Job(Protocol):
     train: ImageSet
     scored_on: str  # in words
     skipped: list[dict[str, str]]  # files that it read beside --data and could not use
+    settled: dict[str, Any]  # settings that the data decided, over the user's
 
     def defaults(self, values: Mapping[str, Any], on_gpu: bool) -> dict[str, Any]: ...
 
     def model(self, values: Mapping[str, Any]) -> Method:
         """Returns a new, built model."""
 
-    def judge(self, model: Method, values: Mapping[str, Any]) -> Judge: ...
+    def judge(self, model: Any, values: Mapping[str, Any]) -> Judge: ...

@@ -3,12 +3,13 @@
 import json
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import tensorflow as tf
 from tqdm import tqdm
 
+_SKIPPED_SHOWN = 100
 _PLAIN_NUMBERS = {"spread": "{:.3f}", "rank": "{:.1f}"}
 
 
@@ -32,6 +33,18 @@ class MetricsLog:
 def say(message: str) -> None:
     """Prints to standard error, above the progress bar."""
     tqdm.write(message, file=sys.stderr)
+
+
+def report_skipped(skipped: Sequence[Mapping[str, str]]) -> None:
+    for entry in skipped[:_SKIPPED_SHOWN]:
+        say(f"Skipped {entry['path']!r}: {entry['reason']}")
+    if len(skipped) > _SKIPPED_SHOWN:
+        say(f"Skipped {len(skipped) - _SKIPPED_SHOWN:,} more files.")
+
+
+def report_unknown(classes: Sequence[str]) -> None:
+    if classes:
+        say(f"Not scored, since no training image has the class: {', '.join(map(repr, classes))}")
 
 
 def score_text(name: str, value: float) -> str:

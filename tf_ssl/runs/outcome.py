@@ -11,7 +11,7 @@ _ADVICE = {
     verdict.LEARNED: "The model is clearly better than at its start.",
     verdict.NO_GAIN: "Training made no clear difference. Train longer, or score on more images.",
     verdict.WORSE: "Lower --learning_rate, or turn off augmentation that hides what matters.",
-    verdict.COLLAPSED: "Do not use this encoder. Lower --learning_rate or raise --target_decay.",
+    verdict.COLLAPSED: "Do not use it. Lower --learning_rate, or raise BYOL's --target_decay.",
 }
 
 
@@ -24,6 +24,18 @@ def describe(summary: Mapping[str, Any], run_dir: Path) -> str:
     ]
     if "view_match" in after:
         lines.append("view_match cannot show that the features suit your task; --labeled can.")
+    if "ag" in after:
+        passes = summary["passes_per_image"]
+        lines.append(
+            f"The exported head is {summary['head']}, the best on validation images. It runs the "
+            f"encoder {'once' if passes == 1 else f'{passes} times'} per image."
+        )
+    if confused := summary.get("transforms_not_told_apart"):
+        lines.append(
+            f"The model cannot tell the transforms {', '.join(confused)} from the original image. "
+            "If these images have no 'up', SLA acts as plain augmentation here, at several times "
+            "the cost: compare with --method=supervised before you ship it."
+        )
     if summary["diverged_at_step"]:
         lines.append(
             f"Stopped: training was not finite from step {summary['diverged_at_step']:,} on. "

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from tf_ssl.data import sources
 from tf_ssl.errors import UsageError
+from tf_ssl.methods.table import METHODS
 from tf_ssl.runs import assembly, defaults, devices, directory
+from tf_ssl.runs.classification import Classification
 from tf_ssl.runs.job import Job
-from tf_ssl.runs.log import say
+from tf_ssl.runs.log import report_skipped, report_unknown, say
 from tf_ssl.runs.pretraining import Pretraining
 from tf_ssl.runs.request import Request
 from tf_ssl.runs.settings import groups_of
-
-_SKIPPED_SHOWN = 10
 
 
 class Plan(NamedTuple):
@@ -49,17 +49,21 @@ def make(request: Request, hardware: devices.Devices) -> Plan:
 
     count = request.source.splits["train"].size
     settled = defaults.network(given, request.side, count, hardware.on_gpu)
-    settled |= _sizes_fixed_by(settled["encoder"], given, sizes=("image_size", "view_size"))
-    settled |= {"run_dir": str(request.run_dir)}
+    needs_labels = METHODS[request.method].needs_labels
+    sizes = ("image_size",) if needs_labels else ("image_size", "view_size")
+    settled |= _sizes_fixed_by(settled["encoder"], given, sizes)
+    settled["run_dir"] = str(request.run_dir)
+    settled["split_seed"] = given.get("split_seed", given.get("seed", declared["seed"]))
     values = declared | dict(given) | settled
     if values["precision"] == "auto":
         settled["precision"] = hardware.fastest_precision
 
-    side = defaults.stored_side(settled["image_size"], request.side)
+    side = settled["decoded_side"] = defaults.stored_side(settled["image_size"], request.side)
     scratch = directory.nearest_existing(request.run_dir)
     data = sources.decode(request.source, side, scratch)
     labeled = request.labeled and sources.decode(request.labeled, side, scratch)
-    job = Pretraining(data, labeled, values)
+    job: Job = Classification(data, values) if needs_labels else Pretraining(data, labeled, values)
+    settled |= job.settled
 
     settled["batch_size"] = defaults.batch_size(
         given, settled["image_size"], len(job.train), hardware.on_gpu, hardware.replicas
@@ -68,7 +72,8 @@ def make(request: Request, hardware: devices.Devices) -> Plan:
         say(f"With {len(job.train)} images to train on, the batch is {settled['batch_size']}.")
     chosen = job.defaults({"data": values["data"], **given, **settled}, hardware.on_gpu)
     plan = Plan(declared | chosen | dict(given) | settled, hardware, data, job)
-    _report_unused(plan, labeled or data)
+    report_skipped(plan.skipped)
+    report_unknown((labeled or data).unknown_classes)
     return plan
 
 
@@ -80,15 +85,3 @@ def _sizes_fixed_by(
         if size and given.get(name, size) != size:
             raise UsageError(f"{encoder} takes images of {size} pixels only. Leave out --{name}.")
     return dict.fromkeys(sizes, size) if size else {}
-
-
-def _report_unused(plan: Plan, scored: sources.Decoded) -> None:
-    for entry in plan.skipped[:_SKIPPED_SHOWN]:
-        say(f"Skipped {entry['path']!r}: {entry['reason']}")
-    if len(plan.skipped) > _SKIPPED_SHOWN:
-        say(
-            f"Skipped {len(plan.skipped) - _SKIPPED_SHOWN:,} more; summary.json will list them all."
-        )
-    if scored.unknown_classes:
-        names = ", ".join(map(repr, scored.unknown_classes))
-        say(f"Not scored, since no training image has these classes: {names}")

@@ -33,13 +33,15 @@ class Pretraining:
     """A `Job`."""
 
     def __init__(self, data: Decoded, labeled: Decoded | None, values: Values) -> None:
-        seed, share = values["seed"], values["held_out"]
+        seed = values["split_seed"]
+        # A labelled set is small, and its size limits the score's precision.
+        share = values.get("held_out", 0.5 if labeled else 0.2)
+        self.settled: dict[str, Any] = {"held_out": share}
         if labeled is None:
             parts = splits.partition(data, share, seed)
             self.train, self.skipped = parts.train, []
         else:
-            # A labelled set is small, and its size limits the score's precision.
-            parts = splits.partition(labeled, max(share, 0.5), seed)
+            parts = splits.partition(labeled, share, seed)
             if not (parts.validation or parts.test):
                 raise UsageError(
                     f"--labeled={labeled.name} has nothing to score on. It needs two or more "
@@ -66,7 +68,7 @@ class Pretraining:
             values["image_size"],
             values["view_size"],
         )
-        encoder = assembly.encoder(values["encoder"], size, any_size=view_size != size)
+        encoder = assembly.encoder(values, any_size=view_size != size)
         model = pkgutil.resolve_name(entry.model)(
             encoder,
             views=_views(view_size, values),
@@ -83,7 +85,8 @@ class Pretraining:
 class _Judge:
     def __init__(self, job: Pretraining, model: Method, values: Values) -> None:
         self._encoder, self._size = model.encoder, values["image_size"]
-        frozen = Frozen(model.encoder, self._size)
+        self._centre_crop = values["centre_crop"]
+        frozen = Frozen(model.encoder, self._size, self._centre_crop)
         self._final: Callable[[], Scores]
         if job.final:
             self._final = functools.partial(scoring.with_labels, frozen, job.bank, job.final)
@@ -121,7 +124,7 @@ class _Judge:
         }
 
     def export(self, run_dir: Path) -> None:
-        export.save_encoder(self._encoder, self._size, run_dir)
+        export.save_encoder(self._encoder, self._size, self._centre_crop, run_dir)
 
 
 def _views(size: int, values: Values) -> list[View]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tf_ssl.data import sources
 from tf_ssl.data.listing import Source
 from tf_ssl.runs import directory
-from tf_ssl.runs.settings import RunSettings, check_request
+from tf_ssl.runs.settings import RunSettings
 
 
 class Request(NamedTuple):
@@ -20,7 +20,6 @@ class Request(NamedTuple):
 
 
 def make(values: Mapping[str, Any]) -> Request:
-    check_request(values)
     method, data = values.get("method", RunSettings.method), values.get("data", RunSettings.data)
     run_dir = directory.choose(values.get("run_dir"), method, data)
     source = sources.open_source(data)

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tf_ssl.augment.settings import ViewSettings
+from tf_ssl.augment import transform_sets
+from tf_ssl.augment.settings import AugmentSettings, ViewSettings
 from tf_ssl.errors import UsageError
 from tf_ssl.methods.table import METHODS
 from tf_ssl.networks import catalog
@@ -26,8 +27,16 @@ class RunSettings(Settings):
         "sklearn:digits",
     )
     run_dir: str = setting("Where the results go: a new or empty folder. By default, under runs/.")
-    encoder: str = setting(f"A .keras file, or one of {catalog.NAMES}.")
+    encoder: str = setting(f"A finished run, a .keras file, or one of {catalog.NAMES}.")
     image_size: int = setting("Side of the encoder's input, in pixels.", low=4, high=4096)
+    normalization: str = setting(
+        "Of a named encoder's input: by ImageNet's channel statistics, or to -1..1.",
+        "imagenet", choices=catalog.NORMALIZATIONS,
+    )  # fmt: skip
+    centre_crop: float = setting(
+        "Share of the shorter side that scoring and the SavedModel look at; 0.875 for ImageNet.",
+        1.0, low=0.1, high=1,
+    )  # fmt: skip
     batch_size: int = setting("Images per step, over all devices together.", low=2)
     steps: int = setting("Length of the run, in optimizer steps.", low=1)
     epochs: float | None = setting("Length of the run, in passes over the data.", None, low=0.001)
@@ -37,12 +46,15 @@ class RunSettings(Settings):
     )  # fmt: skip
     held_out: float = setting(
         "Share of each class kept out of training, for scoring, when the data has no split for "
-        "that. At most 5,000 images are.",
-        0.2, low=0.001, high=0.9,
+        "that: 0.2, or 0.1 for classifiers, and at most 5,000 images.",
+        low=0.001, high=0.9,
     )  # fmt: skip
     evaluations: int = setting("How often the run is scored after its start.", 5, low=1)
     checkpoint_seconds: float = setting("Time between checkpoints.", 120.0, low=0)
     seed: int = setting("Fixes weights, splits, order and augmentation.", 0, low=0, high=2**31 - 1)
+    split_seed: int = setting(
+        "Fixes which images are held out or chosen, where that should not follow --seed.", low=0
+    )
     devices: str = setting(
         "auto (every GPU, or else the CPU), cpu, gpu:N (the first N) or cpu:N (N replicas).", "auto"
     )
@@ -65,10 +77,28 @@ class OptimizerSettings(Settings):
     weight_decay: float = setting(
         "On every weight with sgd; with lars and adamw, not on biases and batch norm.", low=0
     )
+    schedule: str = setting("How the rate falls after warm-up.", choices=("cosine", "drops"))
+    drops: float | tuple[float, float] = setting(
+        "With --schedule=drops: one or two shares of the run at which the rate falls to a tenth.",
+        (0.5, 0.75), low=0, high=1,
+    )  # fmt: skip
     warmup: float = setting(
         "Share of the run in which the rate rises from 0; unless it is 0, at least 20 steps.",
         low=0,
         high=0.99,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClassificationSettings(Settings):
+    """Learning from labels."""
+
+    per_class: int | None = setting(
+        "Train on this many images of each class: the same ones for every method at one seed.",
+        None, low=1,
+    )  # fmt: skip
+    keep_best: bool = setting(
+        "Keep the weights of the best evaluation on validation images, instead of the last.", False
     )
 
 
@@ -91,18 +121,26 @@ class PretrainingSettings(Settings):
 def groups_of(method: str) -> list[type[Settings]]:
     """Returns the groups of settings that `method` reads."""
     entry = METHODS[method]
-    return [RunSettings, OptimizerSettings, PretrainingSettings, ViewSettings, entry.settings]
+    shared: list[type[Settings]] = [RunSettings, OptimizerSettings, ViewSettings]
+    if entry.needs_labels:
+        return [*shared, ClassificationSettings, AugmentSettings, entry.settings]
+    return [*shared, PretrainingSettings, entry.settings]
 
 
 def all_groups() -> list[type[Settings]]:
-    return list(dict.fromkeys(group for method in METHODS for group in groups_of(method)))
+    groups = [group for method in METHODS for group in groups_of(method)]
+    # A group follows those that it extends, so that help lists each flag under its widest use.
+    return sorted(dict.fromkeys(groups), key=lambda group: len(group.__mro__))
+
+
+def names_read_by(method: str) -> set[str]:
+    return {field.name for group in groups_of(method) for field in dataclasses.fields(group)}
 
 
 def check_request(request: Mapping[str, Any]) -> None:
     """Refuses what is wrong with the settings that a user gave, before any slow work."""
     method = request.get("method", RunSettings.method)
-    known = {field.name for group in groups_of(method) for field in dataclasses.fields(group)}
-    if ignored := [name for name in request if name not in known]:
+    if ignored := [name for name in request if name not in names_read_by(method)]:
         raise UsageError(f"--method={method} does not use --{ignored[0]}. Leave it out.")
     if len(lengths := [name for name in LENGTHS if name in request]) > 1:
         raise UsageError(f"--{lengths[0]} and --{lengths[1]} both set the length. Give only one.")
@@ -110,11 +148,26 @@ def check_request(request: Mapping[str, Any]) -> None:
         raise UsageError(
             f"--devices must be auto, cpu, gpu, cpu:N or gpu:N. Received: {request['devices']!r}."
         )
+    if "transforms" in request:
+        transform_sets.members(request["transforms"])
+    if "drops" in request and request.get("schedule") != "drops":
+        raise UsageError("--drops is read only with --schedule=drops. Give both, or neither.")
     encoder = request.get("encoder")
     if encoder is not None and not is_file(encoder):
         catalog.architecture(encoder)
     elif encoder is not None and not Path(encoder).expanduser().is_file():
-        raise UsageError(f"{encoder} does not exist. Give --encoder a .keras file or a name.")
+        raise UsageError(
+            f"{encoder} does not exist. Give --encoder a finished run, a .keras file or a name."
+        )
+
+
+def with_encoder_file(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns a run directory given as the encoder into the file in it."""
+    encoder = request.get("encoder", "")
+    is_name = re.fullmatch(r"(resnet|wrn)[\dx_]+", encoder)
+    if encoder and not is_name and Path(encoder).expanduser().is_dir():
+        return {**request, "encoder": str(Path(encoder, "encoder.keras"))}
+    return dict(request)
 
 
 def is_file(encoder: str) -> bool:

@@ -1,0 +1,68 @@
+"""Scores a finished classifier, or an ensemble of several, on labelled images.
+
+python -m tf_ssl.evaluate --run_dir=DIR [--run_dir=DIR ...] --data=SOURCE [--ten_crop] [--json]
+"""
+
+import dataclasses
+import json
+import os
+
+from tf_ssl import command_line
+from tf_ssl.errors import UsageError
+from tf_ssl.runs import directory, finished
+from tf_ssl.settings import Settings, setting
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(Settings):
+    """What to score."""
+
+    data: str = setting("Class subfolders, or tfds:NAME. If it has splits: test, or else val.")
+    protocol: str = setting("What to measure.", "accuracy", choices=("accuracy",))
+    json: bool = setting("Print the result as one JSON object.", False)
+
+
+def main(arguments: list[str]) -> int:
+    values = command_line.parse(arguments, [finished.ClassifierChoice, EvaluateSettings], __doc__)
+    choice, settings = finished.ClassifierChoice.pick(values), EvaluateSettings.pick(values)
+    runs = finished.open_runs(choice)
+
+    with command_line.quiet_start():
+        from tf_ssl.data import sources
+
+        source = sources.open_held_out(settings.data)
+        trained_on = {os.path.realpath(run.config["data"]) for run in runs}
+        if "train" in source.splits and os.path.realpath(settings.data) in trained_on:
+            raise UsageError(
+                f"{settings.data} is what the run was trained on. Give other images; the score on "
+                "those that it held out is in its summary.json."
+            )
+        from tf_ssl.runs import devices, log, prediction
+
+        devices.set_up("auto")
+    data, classes, _ = prediction.predict(runs, source, choice.ten_crop)
+    (images,) = data.splits.values()
+    log.report_unknown(data.unknown_classes)
+    hits = (classes == images.labels)[images.labels >= 0]
+    if not len(hits):
+        raise UsageError(f"{settings.data} has no subfolder named after one of the run's classes.")
+
+    result = {
+        "protocol": settings.protocol,
+        "score": float(hits.mean()),
+        "images": len(hits),
+        "data": settings.data,
+        "runs": [{"run_dir": str(run.path), "head": run.head} for run in runs],
+        "ten_crop": choice.ten_crop,
+        "unknown_classes": data.unknown_classes,
+        "skipped": data.skipped,
+    }
+    print(
+        json.dumps(result) if settings.json else f"Top-1: {hits.mean():.2%} of {len(hits):,} images"
+    )
+    directory.add_evaluation(runs[0].path, settings.protocol, result)
+    return 0
+
+
+if __name__ == "__main__":
+    command_line.run(main)

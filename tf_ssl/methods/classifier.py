@@ -1,0 +1,220 @@
+"""What the methods with labels share: their input, their metrics and their plain models.
+
+Shapes: B images, N classes, D features.
+"""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+from keras import KerasTensor as Tensor
+from keras import ops
+
+from tf_ssl.augment import patches, transform_sets
+from tf_ssl.augment import transforms as fixed
+from tf_ssl.methods.method import Method
+from tf_ssl.methods.table import ClassifierSettings
+from tf_ssl.networks.encoders import Preprocess
+
+if keras.backend.backend() == "tensorflow":
+    from tf_ssl.methods import replicas, serving
+
+Logits = dict[str, Tensor]  # [B, N] for each head
+
+
+class Classifier(Method):
+    """A method that learns from labels. A subclass writes `objective`, and names its `heads`.
+
+    Args:
+        encoder: Any Keras image model. Feature maps are averaged to one vector per image.
+        num_classes: Labels run from 0 to one less than this.
+        class_names: One per class, for exported models. The default is the indices as text.
+        augment: A layer for random augmentation, such as `Augment(32)`. The default is none.
+        cutmix: Chance of CutMix in each batch, after `augment`.
+        preprocess: As for `BYOL`.
+        seed: Fixes the augmentation and the order of array data.
+    """
+
+    num_classes: int
+    heads: tuple[str, ...] = ("accuracy",)  # each gives its name to a metric; cheapest first
+
+    def __init__(
+        self,
+        encoder: keras.Model,
+        num_classes: int,
+        *,
+        class_names: Sequence[str] | None = None,
+        augment: keras.Layer | None = None,
+        cutmix: float = ClassifierSettings.cutmix,
+        preprocess: Preprocess | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(encoder, preprocess, seed, **kwargs)
+        names = range(num_classes) if class_names is None else class_names
+        self.num_classes, self.class_names = int(num_classes), [str(name) for name in names]
+        if num_classes < 2 or len(self.class_names) != num_classes:
+            raise ValueError(
+                "A classifier needs at least 2 classes, and one name for each if any. "
+                f"Received: num_classes={num_classes} and {len(self.class_names)} names."
+            )
+        self.augment, self.cutmix = augment, ClassifierSettings(cutmix=cutmix).cutmix
+        self.accuracies: dict[str, keras.Metric] = {}
+
+    def objective(
+        self, images: Tensor, targets_bn: Tensor, training: bool
+    ) -> tuple[Tensor, Logits]:
+        """Returns the loss per image, and every head's logits."""
+        raise NotImplementedError
+
+    def infer(self, pixels: Tensor, head: str) -> tuple[Tensor, Tensor]:
+        """Returns features [B, D] and logits [B, N], in as few passes as `head` allows."""
+        features_bd = self.encoder(pixels, training=False)
+        return features_bd, self.class_head(features_bd)
+
+    def infer_all(self, pixels: Tensor) -> tuple[Tensor, Logits]:
+        features_bd, logits_bn = self.infer(pixels, self.heads[0])
+        return features_bd, {self.heads[0]: logits_bn}
+
+    def passes(self, head: str) -> int:
+        """Returns how often `head` runs the encoder for one image."""
+        return 1
+
+    def build(self, input_shape: Sequence[Any]) -> None:
+        if not self.built:
+            super().build(input_shape)
+            self.accuracies = {head: keras.metrics.Mean(name=head) for head in self.heads}
+
+    def dense(self, features: int, outputs: int, name: str) -> keras.layers.Dense:
+        layer = keras.layers.Dense(outputs, name=name)
+        layer.build((None, features))
+        return layer
+
+    def encoder_input_size(self, height: int, width: int) -> tuple[int, int]:
+        return self.size_after(self.augment, height, width) if self.augment else (height, width)
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        return [self.loss_tracker, *self.accuracies.values()]
+
+    def call(self, images: Tensor, training: bool = False) -> Tensor:
+        """Returns the probabilities of the last of `heads`, [B, N]."""
+        return ops.softmax(ops.cast(self.infer(self._plain(images), self.heads[-1])[1], "float32"))
+
+    def train_step(self, data: Any) -> dict[str, Tensor]:
+        images, targets_bn = self.training_batch(data)
+        loss_b, logits = self.descend(lambda: self.objective(images, targets_bn, training=True))
+        return self.track(loss_b, logits, targets_bn)
+
+    def test_step(self, data: Any) -> dict[str, Tensor]:
+        targets_bn = self._one_hot(data[1])
+        loss_b, logits = self.objective(self._plain(data[0]), targets_bn, training=False)
+        return self.track(loss_b, logits, targets_bn)
+
+    def training_batch(self, data: Any) -> tuple[Tensor, Tensor]:
+        """Returns augmented images, and each one's share of each class."""
+        images = self.augmented(self.augment, data[0], 0) if self.augment else self.pixels(data[0])
+        batch = images, self._one_hot(data[1])
+        if not self.cutmix:
+            return batch
+        images, targets_bn = map(replicas.global_batch, batch)  # partners come from any replica
+        draws = replicas.shared_draws(4 + ops.shape(images)[0], self.key(1))
+        images, targets_bn = patches.cutmix(images, targets_bn, draws, self.cutmix)
+        return replicas.own_rows(images), replicas.own_rows(targets_bn)
+
+    def track(self, loss_b: Tensor, logits: Logits, targets_bn: Tensor) -> dict[str, Tensor]:
+        counts_b = ops.sum(targets_bn, axis=1)  # 0 for an image that only evens out a batch
+        self.loss_tracker.update_state(loss_b, counts_b)
+        for head, metric in self.accuracies.items():
+            hits_b = ops.equal(ops.argmax(logits[head], axis=1), ops.argmax(targets_bn, axis=1))
+            metric.update_state(ops.cast(hits_b, "float32"), counts_b)
+        return self.get_metrics_result()
+
+    def classifier(self, head: str | None = None) -> keras.Model:
+        """Returns a model of stock Keras layers from pixels 0-255 to probabilities, [B, N].
+
+        It shares this model's weights. Its `export(path)` writes a SavedModel that also takes
+        encoded files and names the class. The default head is the last of `heads`.
+        """
+        inner = self.features_and_logits(head or self.heads[-1])
+        probabilities = keras.layers.Softmax(dtype="float32", name="probabilities")(
+            inner.outputs[1]
+        )
+        model = keras.Model(inner.input, probabilities, name=inner.name)
+
+        def export(filepath: Path | str, format: str = "tf_saved_model", **options: Any) -> None:
+            if format == "tf_saved_model" and set(options) <= {"verbose"}:
+                serving.export_classifier(inner, self.class_names, filepath)
+            else:
+                keras.Model.export(model, filepath, format, **options)
+
+        model.export = export  # on the instance, as a subclass could not be loaded without us
+        return model
+
+    def features_and_logits(self, head: str) -> keras.Model:
+        if not self.built:
+            raise ValueError("The model does not know its image size yet. Call `fit` first.")
+        if head not in self.heads:
+            raise ValueError(f"`head` must be one of {', '.join(self.heads)}. Received: {head!r}.")
+        pixels = keras.Input(self.image_shape, name="pixels")
+        return keras.Model(pixels, list(self.infer(pixels, head)), name=f"classifier_{head}")
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"num_classes": self.num_classes, "class_names": list(self.class_names)}
+        return {**super().get_config(), **own, "augment": self.augment, "cutmix": self.cutmix}
+
+    def _plain(self, images: Tensor) -> Tensor:
+        images = self.pixels(images)
+        return self.augment(images, training=False) if self.augment else images
+
+    def _one_hot(self, labels_b: Tensor) -> Tensor:
+        labels_b = ops.reshape(ops.cast(labels_b, "int32"), (-1, 1))
+        return ops.cast(ops.equal(labels_b, ops.arange(self.num_classes, dtype="int32")), "float32")
+
+
+class TransformClassifier(Classifier):
+    """A classifier that shows its encoder every image under M fixed transforms.
+
+    Args:
+        transforms: The name of a set, such as "rotation"; or a list, starting with the identity,
+            of names such as "90" and "180GBR", layers, and functions written in `keras.ops`.
+    """
+
+    def __init__(
+        self,
+        encoder: keras.Model,
+        num_classes: int,
+        transforms: str | Sequence[fixed.Transform] = "rotation",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(encoder, num_classes, **kwargs)
+        listed = transform_sets.members(transforms) if isinstance(transforms, str) else transforms
+        self.__dict__["transforms"] = list(listed)  # untracked until `build` has checked them
+
+    def build(self, input_shape: Sequence[Any]) -> None:
+        if not self.built:
+            super().build(input_shape)
+            self.transforms: list[fixed.Transform] = fixed.checked(
+                self.transforms, self.image_shape
+            )
+
+    def features_of_all(self, images: Tensor, training: bool) -> Tensor:
+        """Returns [B, M, D], in one pass: batch statistics must not give the transform away."""
+        rows = self.encoder(
+            fixed.expand(images, self.transforms, self.image_shape), training=training
+        )
+        return ops.reshape(rows, (-1, len(self.transforms), rows.shape[-1]))
+
+    def inspect(self, images: Any) -> None:
+        pixels = self._plain(images[:32])
+        if repeats := fixed.repeats(self.transforms, pixels):
+            warnings.warn(
+                f"On these images, transforms {repeats} (counted from 0) repeat earlier ones, as "
+                "colour orders do on gray images. They teach nothing; leave them out.",
+                stacklevel=2,
+            )
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "transforms": list(self.transforms)}

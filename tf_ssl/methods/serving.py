@@ -1,0 +1,70 @@
+"""Writes SavedModels that take pixels of any size, or encoded files."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_ssl.data import in_graph
+
+Outputs = dict[str, tf.Tensor]
+
+
+def export_encoder(encoder: keras.Model, path: Path | str, centre_crop: float = 1.0) -> None:
+    _write(encoder, lambda pixels: {"embedding": encoder(pixels)}, "embedding", path, centre_crop)
+
+
+def export_classifier(
+    model: keras.Model, class_names: Sequence[str], path: Path | str, centre_crop: float = 1.0
+) -> None:
+    """`model` maps pixels to (features, logits)."""
+    # A folder's name need not be valid UTF-8.
+    names = [name.encode(errors="surrogateescape") for name in class_names]
+
+    def outputs(pixels: tf.Tensor) -> Outputs:
+        features, logits = (tf.cast(each, tf.float32) for each in model(pixels))
+        label = tf.gather(tf.constant(names), tf.argmax(logits, axis=1))
+        return {"embedding": features, "probabilities": tf.nn.softmax(logits), "label": label}
+
+    _write(model, outputs, "probabilities", path, centre_crop)
+
+
+def _write(
+    model: keras.Model,
+    outputs: Callable[[tf.Tensor], Outputs],
+    main_output: str,
+    path: Path | str,
+    centre_crop: float,
+) -> None:
+    shape = tuple(model.input_shape[1:])
+
+    def fitted(images: tf.Tensor) -> tf.Tensor:
+        pixels = in_graph.centre(images, shape[:2], centre_crop)
+        return pixels if shape[2] == 3 else tf.image.rgb_to_grayscale(pixels)
+
+    def serving_default(images: tf.Tensor) -> Outputs:
+        return outputs(fitted(images))
+
+    def from_bytes(encoded: tf.Tensor) -> Outputs:
+        def read(file: tf.Tensor) -> tf.Tensor:
+            return fitted(in_graph.decode(file)[None])[0]
+
+        return outputs(tf.map_fn(read, encoded, fn_output_signature=tf.TensorSpec(shape)))
+
+    def serve(pixels: tf.Tensor) -> tf.Tensor:
+        """What Keras's own export offers, and its TFSMLayer looks for."""
+        return outputs(pixels)[main_output]
+
+    endpoints: list[tuple[Any, tf.TensorSpec]] = [
+        (serving_default, tf.TensorSpec((None, None, None, 3), tf.uint8, "images")),
+        (from_bytes, tf.TensorSpec((None,), tf.string, "encoded")),
+        (serve, tf.TensorSpec((None, *shape), tf.float32, "pixels")),
+    ]
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    for function, argument in endpoints:
+        traced = tf.function(function, input_signature=[argument], autograph=False)
+        archive.add_endpoint(function.__name__, traced, [argument])
+    archive.write_out(str(path), verbose=False)

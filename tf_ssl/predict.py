@@ -1,0 +1,50 @@
+"""Classifies images with a finished run, and writes a CSV of path, label and probability.
+
+python -m tf_ssl.predict --run_dir=DIR --data=SOURCE --output=F.csv
+"""
+
+import dataclasses
+from pathlib import Path
+
+from tf_ssl import command_line
+from tf_ssl.runs import finished, spreadsheet
+from tf_ssl.settings import Settings, setting
+
+COLUMNS = ("path", "label", "probability")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PredictSettings(Settings):
+    """What to classify."""
+
+    data: str = setting("An image, a folder of images at any depth, or tfds:NAME.")
+    output: str = setting(
+        "The CSV file to write. It replaces earlier predictions, and nothing else."
+    )
+
+
+def main(arguments: list[str]) -> int:
+    values = command_line.parse(arguments, [finished.ClassifierChoice, PredictSettings], __doc__)
+    choice, settings = finished.ClassifierChoice.pick(values), PredictSettings.pick(values)
+    runs, output = finished.open_runs(choice), Path(settings.output).expanduser()
+    spreadsheet.check_output(output, COLUMNS)
+
+    with command_line.quiet_start():
+        from tf_ssl.data import sources
+
+        source = sources.open_whole(settings.data)
+        from tf_ssl.runs import devices, prediction
+
+        devices.set_up("auto")
+    data, classes, probabilities = prediction.predict(runs, source, choice.ten_crop)
+    (images,) = data.splits.values()
+    labels = (data.class_names[index] for index in classes)
+    spreadsheet.write(
+        output, COLUMNS, zip(images.paths, labels, map("{:.6f}".format, probabilities), strict=True)
+    )
+    print(f"Wrote {len(images):,} predictions to {output}")
+    return 0
+
+
+if __name__ == "__main__":
+    command_line.run(main)

@@ -1,0 +1,103 @@
+"""A run that learns from labels, and is judged by its accuracy."""
+
+import dataclasses
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tf_ssl.augment import transform_sets, transforms
+from tf_ssl.augment.settings import AugmentSettings, ViewSettings
+from tf_ssl.augment.supervised import Augment
+from tf_ssl.data import splits
+from tf_ssl.data.sources import Decoded
+from tf_ssl.errors import UsageError
+from tf_ssl.methods.table import METHODS
+from tf_ssl.networks.catalog import NORMALIZATIONS
+from tf_ssl.runs import assembly, defaults
+from tf_ssl.runs.classifier_judge import ClassifierJudge
+from tf_ssl.runs.log import say
+
+Values = Mapping[str, Any]
+
+_HELD_OUT = 0.1
+
+
+class Classification:
+    """A `Job`."""
+
+    def __init__(self, data: Decoded, values: Values) -> None:
+        if not data.class_names:
+            raise UsageError(
+                f"--method={values['method']} needs labels, and {data.name} has one class or none. "
+                "Put the images of each class in a subfolder, or learn without labels with "
+                "--method=byol."
+            )
+        seed, share = values["split_seed"], values.get("held_out", _HELD_OUT)
+        parts = splits.partition(data, share, seed, needs_validation=True)
+        if not parts.validation:
+            raise UsageError(
+                f"Every class in {data.name} has one image, so none can be held out for "
+                "validation. Add images, or a val/ folder beside train/."
+            )
+        self.train = parts.train.labeled()
+        if unlabeled := len(parts.train) - len(self.train):
+            say(f"Not used, being in no class subfolder: {unlabeled:,} images")
+        if limit := values["per_class"]:
+            self.train = splits.per_class(self.train, limit, seed)
+            if short := int(np.sum(np.bincount(self.train.labels) < limit)):
+                say(f"{short:,} classes have fewer than {limit:,} images left to train on.")
+
+        self.parts, self.class_names = parts, data.class_names
+        self.scored_on = f"{len(parts.test or parts.validation):,} " + (
+            "test images" if parts.test else "validation images"
+        )
+        self.skipped: list[dict[str, str]] = []
+        self.settled: dict[str, Any] = {"held_out": share}
+        if "transforms" in values:
+            self.settled["transforms"] = self._distinct(values["transforms"])
+
+    def defaults(self, values: Values, on_gpu: bool) -> dict[str, Any]:
+        return defaults.classification(values)
+
+    def model(self, values: Values) -> Any:
+        entry, size = METHODS[values["method"]], values["image_size"]
+        model = pkgutil.resolve_name(entry.model)(
+            assembly.encoder(values, any_size=False),
+            len(self.class_names),
+            class_names=self.class_names,
+            augment=_augment(values),
+            seed=values["seed"],
+            **dataclasses.asdict(entry.settings.pick(values)),
+        )
+        model.build((None, size, size, 3))
+        return model
+
+    def judge(self, model: Any, values: Values) -> ClassifierJudge:
+        return ClassifierJudge(model, self.train, self.parts, _augment(values), values)
+
+    def _distinct(self, name: str) -> str:
+        """Drops the transforms that repeat others on this data."""
+        members = transform_sets.members(name)
+        sample = self.train.sample(max(2**20 // self.train.store.side**2, 16), seed=0).centres()
+        repeats = [members[j] for j in transforms.repeats(members, sample)]
+        if not repeats:
+            return name
+        kept = [member for member in members if member not in repeats]
+        outcome = (
+            f"Training with {','.join(kept)}."
+            if len(kept) > 1
+            else "What is left is ordinary training; try --transforms=rotation."
+        )
+        say(
+            f"These images cannot tell {','.join(repeats)} from other transforms, as happens with "
+            f"colour orders on gray images. {outcome}"
+        )
+        return ",".join(kept)
+
+
+def _augment(values: Values) -> Augment:
+    settings = vars(ViewSettings.pick(values)) | vars(AugmentSettings.pick(values))
+    fill = [255 * mean for mean in NORMALIZATIONS[values["normalization"]][0]]
+    return Augment(values["image_size"], fill=fill, seed=0, **settings)

@@ -1,0 +1,109 @@
+"""Scores a classifier's heads, chooses one on validation images, and exports it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from tf_ssl.data.image_set import ImageSet
+from tf_ssl.data.splits import Parts
+from tf_ssl.evaluation import scoring
+from tf_ssl.evaluation.features import Frozen
+from tf_ssl.evaluation.verdict import Scores, verdict
+from tf_ssl.methods.classifier import Classifier
+from tf_ssl.methods.sla import SLA
+from tf_ssl.runs import export
+
+_MOST_FOR_HEALTH = 10_000
+
+
+class _Result(NamedTuple):
+    hits: dict[str, np.ndarray]  # per head, per image
+    health: dict[str, float]
+
+    def best_head(self) -> str:
+        return max(self.hits, key=lambda head: self.hits[head].sum())  # a tie goes to the cheapest
+
+    def scores(self, head: str) -> Scores:
+        accuracies = {name: float(hits.mean()) for name, hits in self.hits.items()}
+        return Scores({"accuracy": accuracies[head]} | accuracies | self.health, self.hits[head])
+
+
+class ClassifierJudge:
+    """A `Judge`. Test images are scored at the start and the end, and choose nothing."""
+
+    def __init__(
+        self,
+        model: Classifier,
+        train: ImageSet,
+        parts: Parts,
+        augment: keras.Layer,
+        values: Mapping[str, Any],
+    ) -> None:
+        self._model, self._values = model, values
+        self._validation, self._final = parts.validation, parts.test or parts.validation
+        self._commonest = np.bincount(train.labels).argmax()
+        self._frozen = Frozen(self._predict, values["image_size"], values["centre_crop"])
+
+        self._kept = self._score(self._validation)
+        self._kept_step, self._kept_weights = 0, None
+        self.before = self._kept.scores(self._kept.best_head())
+        self._start = self._score(self._final) if parts.test else self._kept
+        sample = train.sample(256, values["seed"])
+        batches = (augment(sample[i::4].centres()) for i in range(min(4, len(sample))))
+        with scoring.statistics_of(batches, model.encoder):
+            self._start_with_statistics = self._score(self._final)
+
+    def progress(self) -> Scores:
+        result = self._score(self._validation)
+        scores = result.scores(result.best_head())
+        kept_accuracy = self._kept.hits[self._kept.best_head()].mean()
+        if self._kept_weights is None or scores.values["accuracy"] >= kept_accuracy:
+            self._kept, self._kept_step = result, int(self._model.step.numpy())
+            self._kept_weights = self._model.get_weights() if self._values["keep_best"] else None
+        return scores
+
+    def conclude(self) -> dict[str, Any]:
+        if self._kept_weights is not None:
+            self._model.set_weights(self._kept_weights)
+        self._head = head = self._kept.best_head()
+        final = self._kept if self._final is self._validation else self._score(self._final)
+        after, before = final.scores(head), self._start.scores(head)
+        guessing = Scores({}, 1.0 * (self._final.labels == self._commonest))
+        return {
+            "before": before.values,
+            "after": after.values,
+            "validation": self._kept.scores(head).values,
+            "verdict": verdict(after, [before, self._start_with_statistics.scores(head), guessing]),
+            "head": head,
+            "passes_per_image": self._model.passes(head),
+            "weights_of_step": self._kept_step,
+            "transforms_not_told_apart": self._not_told_apart(),
+        }
+
+    def export(self, run_dir: Path) -> None:
+        export.save_classifier(self._model, self._head, self._values["centre_crop"], run_dir)
+
+    def _predict(self, pixels: Any, training: bool) -> tuple[Any, dict[str, Any]]:
+        features_bd, logits = self._model.infer_all(pixels)
+        return features_bd, {head: ops.argmax(each, axis=1) for head, each in logits.items()}
+
+    def _score(self, images: ImageSet) -> _Result:
+        features_nd, predictions = self._frozen(images)
+        hits = {head: 1.0 * (predictions[head] == images.labels) for head in self._model.heads}
+        return _Result(hits, scoring.health(features_nd[:: -(-len(images) // _MOST_FOR_HEALTH)]))
+
+    def _not_told_apart(self) -> list[str]:
+        model = self._model
+        if not isinstance(model, SLA):
+            return []
+
+        def evidence(pixels: Any, training: bool) -> Any:
+            return ops.logsumexp(model.forward(pixels, training)[1], axis=2)  # over the classes
+
+        frozen = Frozen(evidence, self._values["image_size"], self._values["centre_crop"])
+        evidence_bmm = frozen(self._validation.sample(1000, seed=0))
+        return [str(model.transforms[j]) for j in scoring.taken_for_the_original(evidence_bmm)]
