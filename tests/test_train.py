@@ -1,7 +1,9 @@
 """The train command, from flags to the run directory."""
 
+import itertools
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -10,6 +12,7 @@ from helpers import assert_all_close, pixels, tiny_encoder, write_images
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import tf_ssl
 from tf_ssl.runs import budget
 
 
@@ -142,8 +145,22 @@ def test_a_labeled_set_scores_and_its_queries_leave_the_pool(run, tiny, tmp_path
 
 def test_minutes_become_steps_once(run, tiny, monkeypatch):
     monkeypatch.setattr(budget, "measure", lambda train, minutes: budget.Pace(600, 600))
-    result = run(tiny, "--minutes=335")  # less 20 to start and export, in steps of 10, less 3%
+    result = run(tiny, "--minutes=335")  # less 15 to start and export, in steps of 10, less 4%
     assert result.config["steps"] == result.summary["steps"] == 30
+
+
+@pytest.mark.parametrize(("seconds_per_step", "steps_done"), [(1, 100), (2, 53)])
+def test_the_schedule_ends_on_time_when_the_machine_slows(
+    seconds_per_step, steps_done, monkeypatch
+):
+    clock = itertools.count(0, seconds_per_step)
+    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    model = tf_ssl.Supervised(tiny_encoder(), 2)
+    model.compile(tf_ssl.SGD(tf_ssl.warmup_cosine(0.1, 100)))
+    timetable = budget.Timetable(100, deadline=104)
+    model.fit(pixels(2), [0, 1], steps_per_epoch=100, callbacks=[timetable], verbose=0)
+    assert model.step.numpy() == steps_done == 100 - timetable.skipped
+    assert float(model.optimizer.learning_rate) == pytest.approx(0, abs=1e-7)
 
 
 def test_the_trial_leaves_no_mark_on_the_run(run, tiny):

@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
 
         devices.set_up("auto")
     data, classes, _ = prediction.predict(runs, source, choice.ten_crop)
-    (images,) = data.splits.values()
+    images = data.only_split
     log.report_unknown(data.unknown_classes)
     hits = (classes == images.labels)[images.labels >= 0]
     if not len(hits):

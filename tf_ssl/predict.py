@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
 
         devices.set_up("auto")
     data, classes, probabilities = prediction.predict(runs, source, choice.ten_crop)
-    (images,) = data.splits.values()
+    images = data.only_split
     labels = (data.class_names[index] for index in classes)
     spreadsheet.write(
         output, COLUMNS, zip(images.paths, labels, map("{:.6f}".format, probabilities), strict=True)

@@ -35,10 +35,11 @@ class Augment(View):
         self, size: int | tuple[int, int], fill: float | Sequence[float] = 127.5, **settings: Any
     ) -> None:
         own = AugmentSettings.pick(settings)
-        for_view = {name: value for name, value in settings.items() if name not in vars(own)}
+        for_view: dict[str, Any] = WHOLE_IMAGE | NO_COLOR_CHANGES
+        for_view |= {name: value for name, value in settings.items() if name not in vars(own)}
         if pairs := [name for name, value in for_view.items() if isinstance(value, tuple | list)]:
             raise UsageError(f"A classifier sees one view, so {pairs[0]} takes one number.")
-        super().__init__(size, **WHOLE_IMAGE | NO_COLOR_CHANGES | for_view)
+        super().__init__(size, **for_view)
         self.extras, self.fill = own, fill
 
     def transform(self, images: Tensor, draws: Tensor) -> Tensor:

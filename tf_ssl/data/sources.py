@@ -31,6 +31,11 @@ class Decoded(NamedTuple):
     unknown_classes: list[str]  # only in other splits, where their images count as unlabelled
     skipped: list[dict[str, str]]  # path, reason
 
+    @property
+    def only_split(self) -> ImageSet:
+        (images,) = self.splits.values()
+        return images
+
 
 def open_source(name: str) -> Source:
     """Lists a folder, `tfds:NAME` or the digits."""

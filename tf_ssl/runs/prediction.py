@@ -36,8 +36,7 @@ def predict(runs: Sequence[FinishedRun], source: Source, ten_crop: bool) -> Pred
     sides = {run.config["decoded_side"] for run in runs}
     decoded = {side: sources.decode(source, side, scratch, names) for side in sides}
     members = [
-        (_logits(run, ten_crop), *decoded[run.config["decoded_side"]].splits.values())
-        for run in runs
+        (_logits(run, ten_crop), decoded[run.config["decoded_side"]].only_split) for run in runs
     ]
     data = decoded[min(sides)]
     report_skipped(data.skipped)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -14,11 +14,17 @@ from tf_ssl.runs import assembly, budget, defaults, devices, directory
 from tf_ssl.runs.checkpoints import Checkpoints
 from tf_ssl.runs.log import MetricsLog, duration_text, say, score_text
 from tf_ssl.runs.plan import Plan
-from tf_ssl.runs.progress import Progress, StepTimer
+from tf_ssl.runs.progress import Progress
 from tf_ssl.runs.settings import OptimizerSettings
 
 _FEWEST_STEPS = 10
 _TRIAL_STEPS = 1_000_000  # never reached: the trial is stopped by the clock
+
+
+class _Length(NamedTuple):
+    steps: int
+    seconds: float | None = None  # still to go, if it took a trial to choose the steps
+    deadline: float = math.inf  # for the last step
 
 
 def train(plan: Plan, began: float) -> dict[str, Any]:
@@ -27,27 +33,36 @@ def train(plan: Plan, began: float) -> dict[str, Any]:
     model = _new_model(plan)
     judging_began = time.monotonic()
     judge = plan.job.judge(model, plan.values)
-    steps, seconds_left = _length(plan, began, scoring_seconds=time.monotonic() - judging_began)
-    estimate = f", about {duration_text(seconds_left)} to go" if seconds_left else ""
+    length = _length(plan, began, scoring_seconds=time.monotonic() - judging_began)
+    steps = length.steps
+    estimate = f", about {duration_text(length.seconds)} to go" if length.seconds else ""
     say(f"Length:    {steps:,} steps, {steps / plan.steps_per_epoch:,.1f} epochs{estimate}")
 
     directory.start(plan.run_dir, {**plan.values, "steps": steps}, plan.data.class_names)
-    log, timer = MetricsLog(plan.run_dir), StepTimer()
-    progress = Progress(log, timer, plan.values["batch_size"], estimated=bool(seconds_left))
+    log, timer = MetricsLog(plan.run_dir), budget.StepTimer()
+    timetable = budget.Timetable(steps, length.deadline)
+    progress = Progress(log, timer, timetable, plan.values["batch_size"], bool(length.seconds))
     checkpoints = Checkpoints(plan.run_dir / "checkpoints", plan.values["checkpoint_seconds"])
-    count = plan.values["evaluations"]
-    scored_steps = {math.ceil(steps * i / count) for i in range(1, count)} - {steps}
+    count, parts_scored = plan.values["evaluations"], 0
 
     def score_in_passing(batch: int, logs: Any) -> None:
-        if batch + 1 in scored_steps and not progress.bad_steps and checkpoints.save():
+        nonlocal parts_scored
+        parts_done = timetable.position * count // steps
+        if parts_scored < parts_done < count and not progress.bad_steps and checkpoints.save():
             _record(log, batch + 1, judge.progress())
+            parts_scored = parts_done
 
     _record(log, 0, judge.before)
     scorer = keras.callbacks.LambdaCallback(on_train_batch_end=score_in_passing)
-    _fit(model, plan, steps, [timer, progress, checkpoints, scorer])
+    _fit(model, plan, steps, [timer, timetable, progress, checkpoints, scorer])
+    if timetable.skipped:
+        say(
+            f"The machine slowed down, so {timetable.skipped:,} steps were left out to end on time."
+        )
     diverged = progress.bad_steps > 0 or not checkpoints.save()
     if diverged:
         checkpoints.restore()
+    first_bad_step = progress.steps_done - max(progress.bad_steps - 1, 0)
     steps_kept = int(model.step.numpy())
     _record(log, steps_kept, judge.progress())
 
@@ -56,9 +71,7 @@ def train(plan: Plan, began: float) -> dict[str, Any]:
         "images_trained_on": len(plan.job.train),
         "steps": steps_kept,
         "resumed_from_step": 0,
-        "diverged_at_step": progress.steps_done - max(progress.bad_steps - 1, 0)
-        if diverged
-        else None,
+        "diverged_at_step": first_bad_step if diverged else None,
         "images_per_second": plan.values["batch_size"] / timer.seconds_per_step,
         "scored_on": plan.job.scored_on,
         **judge.conclude(),
@@ -88,26 +101,27 @@ def _fit(model: Method, plan: Plan, steps: int, callbacks: Sequence[Any]) -> Non
         model.fit(batches, steps_per_epoch=steps, callbacks=callbacks, verbose=0)
 
 
-def _length(plan: Plan, began: float, scoring_seconds: float) -> tuple[int, float | None]:
-    """Returns the number of steps and, if it took a trial to choose it, the seconds to go."""
+def _length(plan: Plan, began: float, scoring_seconds: float) -> _Length:
     values = plan.values
     if "steps" in values:
-        return values["steps"], None
+        return _Length(values["steps"])
     if values["epochs"]:
-        return math.ceil(values["epochs"] * plan.steps_per_epoch), None
+        return _Length(math.ceil(values["epochs"] * plan.steps_per_epoch))
     most, minutes = defaults.length(values, plan.steps_per_epoch, plan.devices.on_gpu)
     minutes = values["minutes"] or minutes
 
     pace = budget.measure(
         lambda timing: _fit(_new_model(plan), plan, _TRIAL_STEPS, timing), minutes
     )
-    # The judge has scored twice so far. Exporting takes about as long as starting.
-    reserved = scoring_seconds / 2 * values["evaluations"] + pace.seconds_to_start
-    steps = pace.steps_in(60 * minutes - (time.monotonic() - began) - reserved)
+    # The judge has scored about twice so far. Exporting takes about half as long as starting.
+    per_score = scoring_seconds / 2
+    deadline = began + 60 * minutes - per_score - pace.seconds_to_start / 2
+    steps = pace.steps_in(deadline - time.monotonic() - per_score * (values["evaluations"] - 1))
     if steps < _FEWEST_STEPS:
         say(f"{minutes:g} minutes leave no time to train here, so the run will take longer.")
-    steps = max(steps if values["minutes"] else min(steps, most), _FEWEST_STEPS)
-    return steps, pace.seconds_for(steps) + reserved
+        steps, deadline = _FEWEST_STEPS, math.inf
+    steps = steps if values["minutes"] else min(steps, most)
+    return _Length(steps, pace.seconds_for(steps) + per_score * values["evaluations"], deadline)
 
 
 def _announce(plan: Plan) -> None:
