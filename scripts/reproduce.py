@@ -104,7 +104,7 @@ def parse_train_flags(flags: list[str]) -> Values:
 
 def train_flags(base: Values, changes: Values, seed: int) -> tuple[str, ...]:
     """Returns a run's flags in a fixed form, without those that its method does not read."""
-    values = {"transforms": "rotation", "seed": seed, "split_seed": seed} | base | changes
+    values: Values = {"transforms": "rotation", "seed": seed, "split_seed": seed} | base | changes
     for length in set(settings.LENGTHS) & set(values):
         values[length] *= values.get("times", 1)
     return tuple(
