@@ -181,10 +181,7 @@ def main(arguments: list[str]) -> int:
 
     base = parse_train_flags([f"--flagfile={options.recipe or FLAGS / table.recipe}"])
     for changes in (table.reduced if options.reduced else {}, parse_train_flags(table_flags)):
-        sets_length = set(changes) & set(settings.LENGTHS)
-        base = {
-            k: v for k, v in base.items() if not (sets_length and k in settings.LENGTHS)
-        } | changes
+        base = settings.without_overridden(base | changes, typed=changes)
     base["data"] = options.data
 
     def runs(cell: Cell) -> list[tuple[str, ...]]:

@@ -135,6 +135,13 @@ def test_evaluate_repeats_the_summary_from_a_moved_run(head, sla_run, data, tmp_
     assert json.loads((moved / "evaluations" / "accuracy-1.json").read_text()) == result
 
 
+def test_evaluate_leaves_out_what_was_trained_on(short_run, data, tmp_path, capsys):
+    shutil.copytree(data / "train" / "bleu é", tmp_path / "bleu é")
+    evaluate.main([f"--run_dir={short_run.folder}", f"--data={tmp_path}", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    assert (result["images"], result["copies_of_training_images"]) == (195, 5)
+
+
 def test_keep_best_keeps_the_best_step(short_run):
     scored = [line for line in short_run.metrics if line["kind"] == "evaluation"][1:]
     best = max(scored, key=lambda line: (line["accuracy"], line["step"]))
@@ -151,6 +158,13 @@ def test_per_class_subsets_follow_the_seed_and_nest(data, tmp_path):
     assert np.bincount(small.labels).tolist() == [3, 3, 3]
     assert set(small.rows) < set(large.rows)
     assert set(small.rows) != set(other.rows)
+
+
+def test_one_test_image_is_no_collapse(run, tiny, tmp_path):
+    write_colours(tmp_path / "train", 6, 0)
+    write_colours(tmp_path / "test", 1, 10, CLASSES[:1])
+    result = run("--method=da", tiny, f"--data={tmp_path}", "--steps=2")
+    assert result.summary["verdict"] == "no gain"
 
 
 def test_a_classifier_starts_from_a_byol_run(run, tiny, data, tmp_path):

@@ -16,7 +16,8 @@ RECIPES = sorted((Path(__file__).parents[1] / "flags").glob("*.cfg"))
 
 
 def parse(*arguments):
-    return command_line.parse(list(arguments), settings.all_groups(), "", settings.LENGTHS)
+    values = command_line.parse(list(arguments), settings.all_groups(), "")
+    return settings.without_overridden(values, command_line.typed(arguments))
 
 
 @pytest.fixture
@@ -55,6 +56,8 @@ def workplace(tmp_path, monkeypatch):
         ("--method=sla --target_decay=0.9", "does not use --target_decay"),
         ("--method=supervised --transforms=rotation", "does not use --transforms"),
         ("--cutout=4", "byol does not use --cutout"),
+        ("--method=sla --nodistill --beta=2", "only with --distill"),
+        ("--method=da --hue=0.2", "only with --jitter"),
         ("--drops=0.5", "only with --schedule=drops"),
         ("--encoder=empty", "encoder.keras does not exist"),
         ("--method=dino", "--method must be one of byol"),
@@ -111,5 +114,9 @@ def test_the_command_line_overrides_a_flag_file(tmp_path):
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
 def test_recipes_are_valid_and_say_how_to_run_them(recipe):
-    settings.check_request(parse(f"--flagfile={recipe}"))
+    for overrides in (
+        [],
+        ["--method=supervised", "--schedule=cosine", "--minutes=1", "--jitter=0"],
+    ):
+        settings.check_request(parse(f"--flagfile={recipe}", *overrides))
     assert f"--flagfile=flags/{recipe.name}" in recipe.read_text()

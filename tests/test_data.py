@@ -5,6 +5,7 @@ import tensorflow_datasets as tfds
 from helpers import pixels, smooth_picture, write_images
 from PIL import Image
 
+import tf_ssl
 from tf_ssl.data import batching, in_graph, sources, splits
 from tf_ssl.data.decoding import read_image
 from tf_ssl.errors import UsageError
@@ -48,9 +49,10 @@ def test_the_two_decoders_agree_on_real_files(real_data):
 
 def test_ink_on_a_clear_background_and_16_bit_gray_stay_visible(tmp_path):
     Image.fromarray(np.uint8([[[0, 0, 0, 255], [0, 0, 0, 0]]])).save(tmp_path / "ink.png")
-    Image.fromarray(np.uint16([[0, 32896, 65535]])).save(tmp_path / "deep.png")
     assert read_image(tmp_path / "ink.png")[0, :, 0].tolist() == [0, 255]
-    assert read_image(tmp_path / "deep.png")[0, :, 0].tolist() == [0, 128, 255]
+    for suffix in ("png", "tiff", "pgm"):
+        Image.fromarray(np.uint16([[0, 32896, 65535]])).save(tmp_path / f"deep.{suffix}")
+        assert read_image(tmp_path / f"deep.{suffix}")[0, :, 0].tolist() == [0, 128, 255]
 
 
 @pytest.mark.parametrize("suffix", ["JPG", "jfif", "webp", "tiff", "bmp", "gif", "avif", "heic"])
@@ -67,6 +69,10 @@ def test_training_and_export_see_the_same_centre(size, tmp_path):
         picture.save(tmp_path / f"{name}.png")
     exported = in_graph.centre(np.asarray(picture)[None], (16, 16))[0]
     assert difference(decoded(tmp_path).splits["train"].centres()[0], exported).mean() < 0.6
+    assert (
+        difference(tf_ssl.View(16)(np.asarray(picture)[None], training=False), exported).mean()
+        < 0.6
+    )
 
 
 def test_training_windows_reach_both_ends_of_a_wide_image(tmp_path):
@@ -104,10 +110,20 @@ def test_bad_files_are_listed_and_labels_stay_aligned(tmp_path):
 
 
 @pytest.mark.parametrize("wrapper", ["", "archive/data"])
-@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Training", "Testing")])
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("train", "test"),
+        ("Training", "Testing"),
+        ("training_set", "test_set"),
+        ("seg_train2", "seg_test2"),
+    ],
+)
 def test_splits_are_kept_apart_and_classes_match_by_name(wrapper, train, test, tmp_path):
-    for folder in (f"{train}/a", f"{train}/b", f"{train}/c", f"{test}/c", f"{test}/z"):
-        write_images(tmp_path / wrapper / folder, 2)
+    folders = (f"{train}/a", f"{train}/b", f"{train}/c", f"{test}/c", f"{test}/z")
+    for seed, folder in enumerate(folders):
+        write_images(tmp_path / wrapper / folder, 2, seed=seed)
+    (tmp_path / "README.txt").write_text("about")
     data = decoded(tmp_path)
     parts = splits.partition(data, 0.2, seed=0)
     assert parts.train.labels.tolist() == [0, 0, 1, 1, 2, 2]
@@ -116,12 +132,39 @@ def test_splits_are_kept_apart_and_classes_match_by_name(wrapper, train, test, t
     assert data.unknown_classes == ["z"]
 
 
-@pytest.mark.parametrize("folders", [["images", "test"], ["train", "val", "valid"]])
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["images", "test"],
+        ["test/a"],
+        ["train", "val", "valid"],
+        ["a/train", "a/test", "b"],
+        ["train/train", "train/val"],
+    ],
+)
 def test_an_unclear_layout_is_refused(folders, tmp_path):
     for folder in folders:
         write_images(tmp_path / folder, 2)
     with pytest.raises(UsageError, match="unclear which images may be trained on"):
         decoded(tmp_path)
+
+
+@pytest.mark.parametrize("names", [["bus", "car", "train"], ["bullet_train", "test_tube"]])
+def test_classes_that_sound_like_splits_stay_classes(names, tmp_path):
+    for name in names:
+        write_images(tmp_path / name, 2)
+    assert decoded(tmp_path).class_names == names
+
+
+@pytest.mark.parametrize(
+    ("copied", "text"), [(2, "3 test images"), (5, "5 copies of training images")]
+)
+def test_copies_of_training_images_do_not_pass_for_test_images(copied, text, tmp_path):
+    write_images(tmp_path / "train" / "a", copied)
+    write_images(tmp_path / "train" / "b", 2, seed=1)
+    write_images(tmp_path / "test" / "a", 5)
+    parts = splits.partition(decoded(tmp_path), 0.2, seed=0)
+    assert parts.describe_scored(len(parts.test)) == text
 
 
 def test_holding_out_is_by_class_and_loses_nothing(tmp_path):

@@ -128,8 +128,12 @@ def test_preprocessing_is_added_once_and_only_to_raw_input():
     expected = network(images / 127.5 - 1, training=True)
     nested = keras.Sequential([keras.Input(shape), network])
     scaled = keras.Sequential([keras.Input(shape), layers.Rescaling(1 / 127.5, -1), network])
-    for model in (nested, scaled, as_encoder(network, shape)):
+    no_turn = keras.Sequential([layers.RandomRotation(0.0), layers.RandomZoom(0.0, 0.0)])
+    augmented = keras.Sequential([keras.Input(shape), no_turn, network])
+    for model in (nested, scaled, augmented, as_encoder(network, shape)):
         np.testing.assert_allclose(
             as_encoder(model, shape)(images, training=True), expected, atol=0.05
         )
     assert as_encoder(scaled, shape) is scaled
+    own = keras.Sequential([layers.Conv2D(2, 3, name="block1_conv1"), layers.Flatten()])
+    assert as_encoder(own, shape) is own

@@ -268,3 +268,20 @@ def test_colour_orders_on_gray_images_are_pointed_out():
     model.compile("sgd", run_eagerly=True)
     with pytest.warns(UserWarning, match=r"transforms \[1, 2\]"):
         model.fit(IMAGES[..., :1], LABELS, verbose=0)
+
+
+@pytest.mark.parametrize("kind", [tf_ssl.SLA, tf_ssl.MultiTask])
+def test_images_of_another_size_are_refused(kind):
+    model = kind(tiny_encoder(size=None), N)
+    model.compile("sgd", run_eagerly=True)
+    model.build((None, 8, 8, 3))
+    with pytest.raises(ValueError, match="built for images of shape"):
+        model.evaluate(pixels(5, 16), LABELS, verbose=0)
+
+
+@pytest.mark.parametrize(("kind", "metric"), [(tf_ssl.SLA, "ag"), (tf_ssl.Supervised, "accuracy")])
+def test_stock_callbacks_know_that_higher_accuracy_is_better(kind, metric):
+    model, stopping = kind(dense_encoder(), N), keras.callbacks.EarlyStopping(f"val_{metric}")
+    model.compile("sgd", run_eagerly=True)
+    model.fit(IMAGES, LABELS, validation_data=(IMAGES, LABELS), callbacks=[stopping], verbose=0)
+    assert stopping.monitor_op(1, 0)

@@ -1,8 +1,10 @@
 """The train command, from flags to the run directory."""
 
 import itertools
+import shutil
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import keras
@@ -13,6 +15,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tf_ssl
+from tf_ssl import train
 from tf_ssl.runs import budget
 
 
@@ -138,7 +141,10 @@ def test_a_labeled_set_scores_and_its_queries_leave_the_pool(run, tiny, tmp_path
     write_images(tmp_path / "pool", 10)
     for i, name in enumerate("ab"):
         write_images(tmp_path / "labeled" / name, 6, seed=i + 1)
-    result = run(tiny, f"--data={tmp_path}", f"--labeled={tmp_path / 'labeled'}", "--steps=2")
+    shutil.copytree(tmp_path / "labeled", tmp_path / "pool" / "copies")
+    result = run(
+        tiny, f"--data={tmp_path / 'pool'}", f"--labeled={tmp_path / 'labeled'}", "--steps=2"
+    )
     assert result.summary["scored_on"] == "6 held-out images"
     assert result.summary["images_trained_on"] == 10 + 6
 
@@ -147,6 +153,12 @@ def test_minutes_become_steps_once(run, tiny, monkeypatch):
     monkeypatch.setattr(budget, "measure", lambda train, minutes: budget.Pace(600, 600))
     result = run(tiny, "--minutes=335")  # less 15 to start and export, in steps of 10, less 4%
     assert result.config["steps"] == result.summary["steps"] == 30
+
+
+def test_slow_reading_does_not_shorten_a_run_of_no_stated_length(run, tiny, monkeypatch):
+    monkeypatch.setattr(budget, "measure", lambda train, minutes: budget.Pace(0, 2))
+    monkeypatch.setattr(train, "time", SimpleNamespace(monotonic=lambda: time.monotonic() - 3600))
+    assert run(tiny).summary["steps"] > 20
 
 
 @pytest.mark.parametrize(("seconds_per_step", "steps_done"), [(1, 100), (2, 53)])

@@ -6,7 +6,7 @@ import os
 import sys
 import textwrap
 import typing
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,19 +33,18 @@ def run(main: Callable[[list[str]], int]) -> NoReturn:
         sys.exit(130)
 
 
-def parse(
-    arguments: list[str], groups: Groups, usage: str, rivals: Collection[str] = ()
-) -> dict[str, Any]:
-    """Returns the settings that `arguments` give, directly or through `--flagfile`.
-
-    Any one of `rivals` on the command line replaces all of them in a flag file.
-    """
+def parse(arguments: list[str], groups: Groups, usage: str) -> dict[str, Any]:
+    """Returns the settings that `arguments` give, directly or through `--flagfile`."""
     if {"-h", "--help"} & set(arguments):
-        print(_help(groups, usage))
+        sys.stdout.write(_help(groups, usage) + "\n")  # in one piece, so that `| head` works
         sys.exit(0)
-    given = _given(arguments, groups)
-    typed = [name for name in rivals if any(a.split("=")[0] == f"--{name}" for a in arguments)]
-    return {k: v for k, v in given.items() if not typed or k in typed or k not in rivals}
+    return _given(arguments, groups)
+
+
+def typed(arguments: list[str]) -> set[str]:
+    """Returns the names of the flags on the command line itself."""
+    names = {each.lstrip("-").partition("=")[0] for each in arguments if each.startswith("-")}
+    return names | {name.removeprefix("no") for name in names}
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ python -m tf_ssl.evaluate --run_dir=DIR [--run_dir=DIR ...] --data=SOURCE [--ten
 
 import dataclasses
 import json
-import os
 
 from tf_ssl import command_line
 from tf_ssl.errors import UsageError
@@ -31,26 +30,25 @@ def main(arguments: list[str]) -> int:
         from tf_ssl.data import sources
 
         source = sources.open_held_out(settings.data)
-        trained_on = {os.path.realpath(run.config["data"]) for run in runs}
-        if "train" in source.splits and os.path.realpath(settings.data) in trained_on:
-            raise UsageError(
-                f"{settings.data} is what the run was trained on. Give other images; the score on "
-                "those that it held out is in its summary.json."
-            )
         from tf_ssl.runs import devices, log, prediction
 
         devices.set_up("auto")
-    data, classes, _ = prediction.predict(runs, source, choice.ten_crop)
+    data, classes, _, trained_on = prediction.predict(runs, source, choice.ten_crop)
     images = data.only_split
     log.report_unknown(data.unknown_classes)
-    hits = (classes == images.labels)[images.labels >= 0]
-    if not len(hits):
+    labeled = images.labels >= 0
+    if not labeled.any():
         raise UsageError(f"{settings.data} has no subfolder named after one of the run's classes.")
+    hits, copies = (classes == images.labels)[labeled & ~trained_on], int(sum(labeled & trained_on))
+    if not len(hits):
+        raise UsageError(f"The run was trained on every image in {settings.data}. Give other ones.")
+    log.report_copies(copies)
 
     result = {
         "protocol": settings.protocol,
         "score": float(hits.mean()),
         "images": len(hits),
+        "copies_of_training_images": copies,
         "data": settings.data,
         "runs": [{"run_dir": str(run.path), "head": run.head} for run in runs],
         "ten_crop": choice.ten_crop,

@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
         from tf_ssl.runs import devices, prediction
 
         devices.set_up("auto")
-    data, classes, probabilities = prediction.predict(runs, source, choice.ten_crop)
+    data, classes, probabilities, _ = prediction.predict(runs, source, choice.ten_crop)
     images = data.only_split
     labels = (data.class_names[index] for index in classes)
     spreadsheet.write(

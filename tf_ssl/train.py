@@ -15,7 +15,8 @@ from tf_ssl.runs import settings
 
 def main(arguments: list[str]) -> int:
     began = time.monotonic()
-    values = command_line.parse(arguments, settings.all_groups(), __doc__, rivals=settings.LENGTHS)
+    values = command_line.parse(arguments, settings.all_groups(), __doc__)
+    values = settings.without_overridden(values, command_line.typed(arguments))
     values = settings.with_encoder_file(values)
     settings.check_request(values)
 

@@ -26,11 +26,14 @@ class Augmentation(keras.Layer):
         """Maps float32 pixels 0-255 and `draws` [B, draws_per_image] in [0, 1) to pixels."""
         raise NotImplementedError
 
+    def plain(self, images: Tensor) -> Tensor:
+        """Returns what the layer gives outside training."""
+        raise NotImplementedError
+
     def call(self, images: Tensor, draws: Tensor | None = None, training: bool = True) -> Tensor:
         images = ops.cast(images, "float32")
         if not training:
-            size = self.compute_output_shape(images.shape)[1:3]
-            return ops.image.resize(images, size, crop_to_aspect_ratio=True)
+            return self.plain(images)
         if draws is None:
             shape = (ops.shape(images)[0], self.draws_per_image)
             draws = keras.random.uniform(shape, dtype="float32", seed=self.seed_generator)

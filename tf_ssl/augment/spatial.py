@@ -12,7 +12,7 @@ from keras import ops
 
 
 class Box(NamedTuple):
-    """Whole pixels, as float32."""
+    """In pixels, as float32."""
 
     top: Tensor
     left: Tensor

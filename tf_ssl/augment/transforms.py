@@ -37,7 +37,16 @@ def apply(transform: Transform, images: Tensor) -> Tensor:
 
 def expand(images: Tensor, transforms: Sequence[Transform], shape: Shape) -> Tensor:
     """Returns [B * M, H, W, C], in which row `b * M + j` is transform j of image b."""
-    return ops.reshape(ops.stack([apply(t, images) for t in transforms], axis=1), (-1, *shape))
+    if any(
+        given not in (None, wanted) for given, wanted in zip(images.shape[1:], shape, strict=True)
+    ):
+        raise ValueError(
+            f"The model was built for images of shape {shape}. Received: {images.shape[1:]}. "
+            "Resize them, or give the model `augment=tf_ssl.Augment(size)`."
+        )
+    count = ops.shape(images)[0]
+    rows = -1 if count is None else count * len(transforms)  # a wrong size must not make more rows
+    return ops.reshape(ops.stack([apply(t, images) for t in transforms], axis=1), (rows, *shape))
 
 
 def checked(transforms: Sequence[Transform], shape: Shape) -> list[Transform]:

@@ -72,6 +72,21 @@ class View(Augmentation):
             x = ops.where(color.per_image(chosen["solarize"]), color.solarize(x), x)
         return ops.transpose(x[:, :channels] * 255, (0, 2, 3, 1))
 
+    def plain(self, images: Tensor) -> Tensor:
+        """Returns the middle of each image at the view's size."""
+        if tuple(images.shape[1:3]) == (self.height, self.width):
+            return images
+        height, width = (ops.cast(side, "float32") for side in ops.shape(images)[1:3])
+        scale = ops.minimum(height / self.height, width / self.width)
+        sides = scale * self.height, scale * self.width
+        ones = ops.ones_like(images[:, 0, 0, 0])
+        box = spatial.Box(
+            *(ones * x for x in ((height - sides[0]) / 2, (width - sides[1]) / 2, *sides))
+        )
+        planes = ops.transpose(images, (0, 3, 1, 2)) / 255
+        planes = spatial.resized_crop(planes, box, (self.height, self.width), flip=ones < 0)
+        return ops.transpose(planes * 255, (0, 2, 3, 1))
+
     def compute_output_shape(self, input_shape: tuple) -> tuple:
         return (input_shape[0], self.height, self.width, input_shape[3])
 

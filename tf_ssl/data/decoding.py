@@ -21,6 +21,10 @@ class UnreadableImage(Exception):
     """The message is the reason, without the path."""
 
 
+def has_image_suffix(name: str) -> bool:
+    return Image.registered_extensions().get(Path(name).suffix.lower()) in FORMATS
+
+
 def read_image(source: Encoded, side: int | None = None) -> np.ndarray:
     """Returns uint8 [H, W, 3], with its shorter side brought to `side` if that is given."""
     try:
@@ -28,7 +32,9 @@ def read_image(source: Encoded, side: int | None = None) -> np.ndarray:
             if side:
                 image.draft(None, (4 * side, 4 * side))  # large JPEGs decode faster at 1/2 to 1/8
             _scale_transparent_gray(image)
-            rgb = _to_rgb(ImageOps.exif_transpose(image))
+            upright = ImageOps.exif_transpose(image)
+            is_deep_pgm = image.format == "PPM" and image.mode == "I"  # Pillow widens its 16 bits
+            rgb = _to_rgb(upright.convert("I;16") if is_deep_pgm else upright)
             return np.asarray(_resize(rgb, side) if side else rgb)
     except Image.UnidentifiedImageError:
         raise UnreadableImage("not an image, or in a format that is not supported") from None

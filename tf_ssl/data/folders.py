@@ -5,14 +5,11 @@ import random
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from tf_ssl.data import layout
+from tf_ssl.data.decoding import has_image_suffix
 from tf_ssl.data.listing import Item, Source, Split
 from tf_ssl.errors import UsageError
 
-_SPLIT_BY_FOLDER = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
 _CLUTTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"}
 
 
@@ -21,14 +18,12 @@ def open_folder(name: str) -> Source:
     if not root.is_dir():
         problem = "is a file" if root.exists() else "does not exist"
         raise UsageError(f"{name} {problem}. Give a folder of images, or tfds:NAME.")
-    entries = _entries(root)
-    # An unpacked archive often wraps everything in one more folder.
-    while len(entries) == 1 and _is_wrapper(entries[0]):
-        root = Path(entries[0])
-        entries = _entries(root)
-
-    folders = _split_folders(root, entries)
-    splits = {split: _list_split(folder) for split, folder in (folders or {"train": root}).items()}
+    root = _unwrapped(root)
+    entries, folders = _entries(root), _split_folders(root)
+    splits = {
+        split: _list_split(folder, refuse_splits=split == "train")
+        for split, folder in (folders or {"train": root}).items()
+    }
     if not splits["train"].size:
         raise UsageError(f"{folders.get('train', name)} is empty. Give a folder that holds images.")
     unused = [entry.name for entry in entries if folders and Path(entry) not in folders.values()]
@@ -42,31 +37,48 @@ def open_whole(name: str) -> Source:
     if not path.exists():
         raise UsageError(f"{name} does not exist. Give an image, or a folder of images.")
     single = [Item(str(path), path, None)]
-    split = _list_split(path) if path.is_dir() else Split(1, lambda: single, lambda: single)
+    split = (
+        _list_split(path, refuse_splits=False)
+        if path.is_dir()
+        else Split(1, lambda: single, lambda: single)
+    )
     return Source(name, {"all": split})
 
 
-def _is_wrapper(entry: os.DirEntry) -> bool:
-    return entry.is_dir() and not entry.is_symlink() and entry.name.lower() not in _SPLIT_BY_FOLDER
-
-
-def _split_folders(root: Path, entries: list[os.DirEntry]) -> dict[str, Path]:
-    named = [Path(e) for e in entries if e.is_dir() and e.name.lower() in _SPLIT_BY_FOLDER]
-    folders = {_SPLIT_BY_FOLDER[folder.name.lower()]: folder for folder in named}
-    if named and ("train" not in folders or len(folders) < len(named)):
-        raise UsageError(
-            f"{root} holds {', '.join(folder.name + '/' for folder in named)}, so it is unclear "
-            "which images may be trained on. Keep one train/, with at most one val/ and one "
-            "test/ beside it, or name the folder of training images itself."
+def _unwrapped(root: Path) -> Path:
+    """Steps into the extra folders that an unpacked archive often has around everything."""
+    while len(inner := _subfolders(root)) == 1 and _subfolders(inner[0]):
+        has_images = any(
+            entry.is_file() and has_image_suffix(entry.name) for entry in _entries(root)
         )
-    return folders
+        if (
+            has_images
+            or layout.is_split_name(inner[0].name)
+            or root.resolve().is_relative_to(inner[0].resolve())
+        ):
+            break
+        root = inner[0]
+    return root
 
 
-def _list_split(folder: Path) -> Split:
+def _split_folders(root: Path) -> dict[str, Path]:
+    """Returns the folder of each split, or nothing if `root` is itself the training images."""
+    folders = _subfolders(root)
+    if splits := layout.splits_among(folders):
+        return splits
+    named = [folder for folder in folders if layout.is_split_name(folder.name)]
+    if any(not folder.name.lower().startswith("train") for folder in named):
+        raise layout.unclear(named)
+    # A folder of images called "train", beside other folders, is a class: the vehicle.
+    return {"train": named[0]} if named and (len(folders) == 1 or _subfolders(named[0])) else {}
+
+
+def _list_split(folder: Path, refuse_splits: bool) -> Split:
     files: list[tuple[str, str | None]] = []
-    for entry in _entries(folder):
+    for entry in _entries(folder, refuse_splits):
         class_name = entry.name if entry.is_dir() else None
-        files += ((path, class_name) for path in _files(entry, frozenset([folder.resolve()])))
+        paths = _files(entry, frozenset([folder.resolve()]), refuse_splits)
+        files += ((path, class_name) for path in paths)
 
     def items(chosen: Iterable[tuple[str, str | None]]) -> Iterator[Item]:
         return (Item(path, Path(path), class_name) for path, class_name in chosen)
@@ -76,21 +88,27 @@ def _list_split(folder: Path) -> Split:
     )
 
 
-def _files(entry: os.DirEntry, parents: frozenset[Path]) -> Iterator[str]:
+def _files(entry: os.DirEntry, parents: frozenset[Path], refuse_splits: bool) -> Iterator[str]:
     if entry.is_dir():
         real = Path(entry).resolve()
         # A link to a folder above would lead round in a circle, or into another split.
         if not any(parent.is_relative_to(real) for parent in parents):
-            for child in _entries(Path(entry)):
-                yield from _files(child, parents | {real})
+            for child in _entries(Path(entry), refuse_splits):
+                yield from _files(child, parents | {real}, refuse_splits)
     elif entry.is_file() or entry.is_symlink():  # a broken link is reported when it is read
         yield entry.path
 
 
-def _entries(folder: Path) -> list[os.DirEntry]:
+def _subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in _entries(folder) if entry.is_dir()]
+
+
+def _entries(folder: Path, refuse_splits: bool = False) -> list[os.DirEntry]:
     try:
         with os.scandir(folder) as entries:
             visible = [e for e in entries if not e.name.startswith(".") and e.name not in _CLUTTER]
     except OSError as error:
         raise UsageError(f"Cannot list {folder}: {error.strerror}. Check its access.") from error
+    if refuse_splits and (splits := layout.splits_among([Path(e) for e in visible if e.is_dir()])):
+        raise layout.unclear(list(splits.values()))
     return sorted(visible, key=lambda entry: entry.name)

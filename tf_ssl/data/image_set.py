@@ -25,6 +25,14 @@ class ImageSet:
             self, rows=self.rows[which], paths=self.paths[which], labels=self.labels[which]
         )
 
+    @property
+    def digests(self) -> np.ndarray:
+        return self.store.digests[self.rows]
+
+    def without(self, other: Self) -> Self:
+        """Leaves out the images that `other` has too, under any name."""
+        return self[~np.isin(self.digests, other.digests)]
+
     def labeled(self) -> Self:
         return self[self.labels != NO_LABEL]
 

@@ -1,6 +1,5 @@
 """Decides which images are trained on and which are held out."""
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,13 @@ class Parts(NamedTuple):
     train: ImageSet
     validation: ImageSet  # labelled; may be empty
     test: ImageSet  # likewise
+    copies: int  # of training images, left out of the two
+
+    def describe_scored(self, count: int) -> str:
+        """Names `count` images of the final score: test if there are any, else validation."""
+        is_leak = not (self.test or self.validation).without(self.train)
+        kind = "copies of training" if is_leak else "test" if self.test else "held-out"
+        return f"{count:,} {kind} images"
 
 
 def partition(data: Decoded, share: float, seed: int, *, needs_validation: bool = False) -> Parts:
@@ -23,7 +29,9 @@ def partition(data: Decoded, share: float, seed: int, *, needs_validation: bool 
     validation, test = (data.splits.get(name, train[:0]).labeled() for name in ("val", "test"))
     if not validation and (needs_validation or not test):
         train, validation = hold_out(train, share, seed)
-    return Parts(train, validation, test)
+    # If nothing else is left the copies stay, and the score says what it rests on.
+    clean = [images.without(train) or images for images in (validation, test)]
+    return Parts(train, clean[0], clean[1], len(validation) + len(test) - sum(map(len, clean)))
 
 
 def hold_out(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, ImageSet]:
@@ -48,9 +56,3 @@ def rank_in_class(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     ranks = np.empty(len(labels), int)
     ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
     return ranks
-
-
-def without(images: ImageSet, *others: ImageSet) -> ImageSet:
-    """Returns `images` less the files that are in any of `others`."""
-    taken = {os.path.realpath(path) for other in others for path in other.paths}
-    return images[np.array([os.path.realpath(path) not in taken for path in images.paths], bool)]

@@ -1,6 +1,7 @@
 """Decoded images in a temporary file, so that memory does not grow with their number."""
 
 import array
+import hashlib
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,10 +16,12 @@ class PixelStore:
 
     def __init__(self, images: Iterable[np.ndarray], side: int, folder: Path) -> None:
         sizes = array.array("q")
+        digests = bytearray()
         try:
             with tempfile.TemporaryFile(dir=folder) as file:  # nameless: no crash leaves it behind
                 for image in images:
-                    file.write(image.tobytes())
+                    file.write(content := image.tobytes())
+                    digests += hashlib.blake2b(content, digest_size=8).digest()
                     sizes.extend(image.shape[:2])
                 file.flush()
                 self._pixels = np.asarray(np.memmap(file, np.uint8, "r") if sizes else [])
@@ -28,6 +31,7 @@ class PixelStore:
                 "Put --run_dir on a disk with room, or lower --image_size."
             ) from error
         self.side = side
+        self.digests = np.frombuffer(digests, "<u8")  # equal for equal pixels
         self._sizes = np.array(sizes).reshape(-1, 2)
         self._starts = np.concatenate([[0], np.cumsum(3 * self._sizes.prod(axis=1))])
         self._all_square = bool((self._sizes == side).all())

@@ -87,6 +87,17 @@ class Classifier(Method):
             super().build(input_shape)
             self.accuracies = {head: keras.metrics.Mean(name=head) for head in self.heads}
 
+    def required_callbacks(self, given: Sequence[Any]) -> list[keras.callbacks.Callback]:
+        # Stock callbacks know which way is better only for metrics that were passed to `compile`.
+        monitored = {*self.heads, *(f"val_{head}" for head in self.heads)}
+        for callback in given:
+            if (
+                getattr(callback, "monitor", None) in monitored
+                and vars(callback).get("mode") == "auto"
+            ):
+                callback.mode = "max"
+        return list(given)
+
     def dense(self, features: int, outputs: int, name: str) -> keras.layers.Dense:
         layer = keras.layers.Dense(outputs, name=name)
         layer.build((None, features))

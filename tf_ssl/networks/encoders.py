@@ -7,24 +7,26 @@ import keras
 from keras import KerasTensor as Tensor
 from keras import layers
 
+from tf_ssl.augment.layer import Augmentation
+
 Preprocess = Callable[[Tensor], Tensor]
 ImageShape = tuple[int | None, int | None, int | None]
 
-# The networks of keras.applications that leave scaling to the caller, each known by a layer name
-# of its own, since users can rename the model. The others take 0-255 as it is.
-_INPUT_MODE_BY_LAYER = {
-    "conv2_block1_preact_bn": "tf",  # ResNet V2
-    "conv2_block1_concat": "torch",  # DenseNet
-    "conv2_block1_0_bn": "caffe",  # ResNet; DenseNet has this name too, and so comes first
-    "block2_sepconv1": "tf",  # Xception
-    "block1_conv1": "caffe",  # VGG; likewise after Xception
-    "conv_dw_1": "tf",  # MobileNet
-    "bn_Conv1": "tf",  # MobileNetV2
-    "mixed0": "tf",  # InceptionV3
-    "mixed_5b": "tf",  # InceptionResNetV2
-    "stem_bn1": "tf",  # NASNet
+# The networks of keras.applications that leave scaling to the caller, each known by the names of
+# some layers, since users can rename the model. The others take 0-255 as it is.
+_INPUT_MODE_BY_LAYERS = {
+    ("conv1_conv", "conv2_block1_0_bn", "conv2_block1_add"): "caffe",  # ResNet
+    ("conv1_conv", "conv2_block1_preact_bn"): "tf",  # ResNet V2
+    ("conv1_conv", "conv2_block1_concat"): "torch",  # DenseNet
+    ("block1_conv1", "block1_conv2", "block1_pool", "block3_conv3"): "caffe",  # VGG
+    ("block1_conv1_act", "block2_sepconv1"): "tf",  # Xception
+    ("conv_dw_1_relu", "conv_pw_1_relu"): "tf",  # MobileNet
+    ("bn_Conv1", "expanded_conv_depthwise"): "tf",  # MobileNetV2
+    ("mixed0", "mixed1"): "tf",  # InceptionV3
+    ("mixed_5b", "block35_1_mixed"): "tf",  # InceptionResNetV2
+    ("stem_bn1", "reduction_conv_1_stem_1"): "tf",  # NASNet
 }
-_KEEPS_PIXEL_RANGE = (layers.InputLayer, layers.Resizing, layers.CenterCrop, layers.ZeroPadding2D)
+_RESHAPES_ONLY = (layers.InputLayer, layers.Resizing, layers.CenterCrop, layers.ZeroPadding2D)
 
 
 def declared_shape(model: keras.Model) -> ImageShape | None:
@@ -69,15 +71,25 @@ def all_layers(layer: keras.Layer) -> Iterator[keras.Layer]:
 
 def _application_preprocess(model: keras.Model) -> Preprocess | None:
     """Returns the scaling that `model` needs, if raw input reaches a keras.applications network."""
-    # A subclassed model does not show the order of its layers.
-    steps = (
-        model.layers if isinstance(model, keras.Sequential) else getattr(model, "operations", [])
-    )
-    first = next((step for step in steps if not isinstance(step, _KEEPS_PIXEL_RANGE)), None)
+    steps = _steps(model)
+    first = next((step for step in steps if not _keeps_pixel_range(step)), None)
     if isinstance(first, keras.Model):
         return _application_preprocess(first)
     names = {step.name for step in steps}
-    mode = next((mode for name, mode in _INPUT_MODE_BY_LAYER.items() if name in names), None)
+    mode = next((mode for known, mode in _INPUT_MODE_BY_LAYERS.items() if names >= {*known}), None)
     if mode is None or not isinstance(first, layers.Conv2D):
         return None
     return functools.partial(keras.applications.imagenet_utils.preprocess_input, mode=mode)
+
+
+def _steps(model: keras.Model) -> list[keras.Operation]:
+    """Returns the model's steps in order; a subclassed model does not show them."""
+    return model.layers if isinstance(model, keras.Sequential) else getattr(model, "operations", [])
+
+
+def _keeps_pixel_range(step: keras.Operation) -> bool:
+    if isinstance(step, keras.Model):
+        return bool(_steps(step)) and all(map(_keeps_pixel_range, _steps(step)))
+    # Keras's augmentation layers share no public base class.
+    augments = "image_preprocessing" in type(step).__module__ or isinstance(step, Augmentation)
+    return augments or isinstance(step, _RESHAPES_ONLY)

@@ -50,8 +50,9 @@ class Classification:
                 say(f"{short:,} classes have fewer than {limit:,} images left to train on.")
 
         self.parts, self.class_names = parts, data.class_names
-        self.scored_on = f"{len(parts.test or parts.validation):,} " + (
-            "test images" if parts.test else "validation images"
+        self.copies, self.scored_on = (
+            parts.copies,
+            parts.describe_scored(len(parts.test or parts.validation)),
         )
         self.skipped: list[dict[str, str]] = []
         self.settled: dict[str, Any] = {"held_out": share}

@@ -17,8 +17,6 @@ from tf_ssl.methods.classifier import Classifier
 from tf_ssl.methods.sla import SLA
 from tf_ssl.runs import export
 
-_MOST_FOR_HEALTH = 10_000
-
 
 class _Result(NamedTuple):
     hits: dict[str, np.ndarray]  # per head, per image
@@ -45,15 +43,16 @@ class ClassifierJudge:
     ) -> None:
         self._model, self._values = model, values
         self._validation, self._final = parts.validation, parts.test or parts.validation
+        self._trained_on, self._sample = train.digests, train.sample(256, values["seed"])
         self._commonest = np.bincount(train.labels).argmax()
         self._frozen = Frozen(self._predict, values["image_size"], values["centre_crop"])
+        self._features = Frozen(model.encoder, values["image_size"], values["centre_crop"])
 
         self._kept = self._score(self._validation)
         self._kept_step, self._kept_weights = 0, None
         self.before = self._kept.scores(self._kept.best_head())
         self._start = self._score(self._final) if parts.test else self._kept
-        sample = train.sample(256, values["seed"])
-        batches = (augment(sample[i::4].centres()) for i in range(min(4, len(sample))))
+        batches = (augment(self._sample[i::4].centres()) for i in range(min(4, len(train))))
         with scoring.statistics_of(batches, model.encoder):
             self._start_with_statistics = self._score(self._final)
 
@@ -86,15 +85,17 @@ class ClassifierJudge:
 
     def export(self, run_dir: Path) -> None:
         export.save_classifier(self._model, self._head, self._values["centre_crop"], run_dir)
+        np.save(run_dir / "trained_on.npy", self._trained_on)
 
-    def _predict(self, pixels: Any, training: bool) -> tuple[Any, dict[str, Any]]:
-        features_bd, logits = self._model.infer_all(pixels)
-        return features_bd, {head: ops.argmax(each, axis=1) for head, each in logits.items()}
+    def _predict(self, pixels: Any, training: bool) -> dict[str, Any]:
+        logits = self._model.infer_all(pixels)[1]
+        return {head: ops.argmax(each, axis=1) for head, each in logits.items()}
 
     def _score(self, images: ImageSet) -> _Result:
-        features_nd, predictions = self._frozen(images)
+        predictions = self._frozen(images)
         hits = {head: 1.0 * (predictions[head] == images.labels) for head in self._model.heads}
-        return _Result(hits, scoring.health(features_nd[:: -(-len(images) // _MOST_FOR_HEALTH)]))
+        # On training images, since one or two held-out ones would always look collapsed.
+        return _Result(hits, scoring.health(self._features(self._sample)))
 
     def _not_told_apart(self) -> list[str]:
         model = self._model

@@ -108,7 +108,7 @@ def classification(values: Values) -> dict[str, Any]:
 def length(values: Values, steps_per_epoch: int, on_gpu: bool) -> tuple[int, float]:
     """Returns the steps that a run of no stated length wants, and the minutes it may take."""
     steps = max(200 * steps_per_epoch, 3000)
-    return steps, 2 if values["data"] == DIGITS else 8 * 60 if on_gpu else 20
+    return steps, 1.75 if values["data"] == DIGITS else 8 * 60 if on_gpu else 20
 
 
 def _scaled(rates: Rates, batch_size: int) -> dict[str, float]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_ssl.augment.layer import Augmentation
 from tf_ssl.errors import UsageError
 from tf_ssl.networks.encoders import all_layers
 
@@ -66,7 +67,7 @@ def computing_in(precision: str, model: keras.Model) -> Iterator[None]:
     layers = [
         layer
         for layer in all_layers(model)
-        if not isinstance(layer, (*exact, keras.Model)) and not hasattr(layer, "draws_per_image")
+        if not isinstance(layer, (*exact, Augmentation, keras.Model))
     ]
     policies = [layer.dtype_policy for layer in layers]
     try:

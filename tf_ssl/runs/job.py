@@ -26,6 +26,7 @@ class Judge(Protocol):
 class Job(Protocol):
     train: ImageSet
     scored_on: str  # in words
+    copies: int  # held-out images that are not scored, being copies of training images
     skipped: list[dict[str, str]]  # files that it read beside --data and could not use
     settled: dict[str, Any]  # settings that the data decided, over the user's
 

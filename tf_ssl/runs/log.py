@@ -42,6 +42,11 @@ def report_skipped(skipped: Sequence[Mapping[str, str]]) -> None:
         say(f"Skipped {len(skipped) - _SKIPPED_SHOWN:,} more files.")
 
 
+def report_copies(count: int) -> None:
+    if count:
+        say(f"Not scored, being the same as training images: {count:,}")
+
+
 def report_unknown(classes: Sequence[str]) -> None:
     if classes:
         say(f"Not scored, since no training image has the class: {', '.join(map(repr, classes))}")

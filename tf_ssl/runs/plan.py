@@ -11,7 +11,7 @@ from tf_ssl.methods.table import METHODS
 from tf_ssl.runs import assembly, defaults, devices, directory
 from tf_ssl.runs.classification import Classification
 from tf_ssl.runs.job import Job
-from tf_ssl.runs.log import report_skipped, report_unknown, say
+from tf_ssl.runs.log import report_copies, report_skipped, report_unknown, say
 from tf_ssl.runs.pretraining import Pretraining
 from tf_ssl.runs.request import Request
 from tf_ssl.runs.settings import groups_of
@@ -74,6 +74,7 @@ def make(request: Request, hardware: devices.Devices) -> Plan:
     plan = Plan(declared | chosen | dict(given) | settled, hardware, data, job)
     report_skipped(plan.skipped)
     report_unknown((labeled or data).unknown_classes)
+    report_copies(job.copies)
     return plan
 
 

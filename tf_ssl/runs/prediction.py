@@ -28,6 +28,7 @@ class Predictions(NamedTuple):
     data: sources.Decoded  # with one split, labelled by the runs' class names
     classes: np.ndarray
     probabilities: np.ndarray  # of those classes
+    trained_on: np.ndarray  # whether any of the runs saw the image in training
 
 
 def predict(runs: Sequence[FinishedRun], source: Source, ten_crop: bool) -> Predictions:
@@ -49,7 +50,13 @@ def predict(runs: Sequence[FinishedRun], source: Source, ten_crop: bool) -> Pred
         probabilities_bn = voting.ensemble(logits).numpy()
         classes.append(probabilities_bn.argmax(axis=1))
         probabilities.append(probabilities_bn.max(axis=1))
-    return Predictions(data, np.concatenate(classes), np.concatenate(probabilities))
+    seen = [
+        np.isin(images.digests, np.load(run.path / "trained_on.npy"))
+        for run, (_, images) in zip(runs, members, strict=True)
+    ]
+    return Predictions(
+        data, np.concatenate(classes), np.concatenate(probabilities), np.any(seen, axis=0)
+    )
 
 
 def _logits(run: FinishedRun, ten_crop: bool) -> Frozen:

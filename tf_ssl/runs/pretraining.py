@@ -47,17 +47,15 @@ class Pretraining:
                     f"--labeled={labeled.name} has nothing to score on. It needs two or more "
                     "class subfolders, with at least two images in each."
                 )
-            self.train = splits.without(data.splits["train"], parts.validation, parts.test)
+            self.train = data.splits["train"].without(parts.validation).without(parts.test)
             self.skipped = [each for each in labeled.skipped if each not in data.skipped]
         self.bank = parts.train.labeled().sample(_MOST_SCORED, seed)
         self.final = (parts.test or parts.validation).sample(_MOST_SCORED, seed)
         self.watched = parts.validation.sample(_MOST_SCORED, seed) if parts.test else self.final
         self.watched = self.watched or self.final
-        self.scored_on = (
-            f"{len(self.final):,} {'test' if parts.test else 'held-out'} images"
-            if self.final
-            else "training images, without labels"
-        )
+        self.copies, self.scored_on = parts.copies, "training images, without labels"
+        if self.final:
+            self.scored_on = parts.describe_scored(len(self.final))
 
     def defaults(self, values: Values, on_gpu: bool) -> dict[str, Any]:
         return defaults.pretraining(values, on_gpu)

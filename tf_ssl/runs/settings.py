@@ -1,8 +1,9 @@
 """The settings of a training run, and the checks that need no data."""
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -137,21 +138,44 @@ def names_read_by(method: str) -> set[str]:
     return {field.name for group in groups_of(method) for field in dataclasses.fields(group)}
 
 
+def _unread(request: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Yields each setting that another makes pointless, that other, and a message."""
+    method = request.get("method", RunSettings.method)
+    for name in request:
+        if name not in names_read_by(method):
+            yield name, "method", f"--method={method} does not use --{name}. Leave it out."
+    for name, other in itertools.permutations([name for name in LENGTHS if name in request], 2):
+        yield name, other, f"--{name} and --{other} both set the length. Give only one."
+
+    is_classifier = METHODS[method].needs_labels
+    dependants = []
+    if request.get("schedule", "drops" if is_classifier else "cosine") != "drops":
+        dependants.append((["drops"], "schedule", "=drops"))
+    if not request.get("distill", True):
+        dependants.append((["temperature", "beta"], "distill", ""))
+    if not request.get("jitter", not is_classifier):
+        dependants.append((["brightness", "contrast", "saturation", "hue"], "jitter", " above 0"))
+    for names, cause, value in dependants:
+        for name in filter(request.get, names):
+            yield name, cause, f"--{name} is read only with --{cause}{value}. Give both or neither."
+
+
+def without_overridden(request: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
+    """Drops the settings of a flag file that the flags `typed` after it make pointless."""
+    dropped = {name for name, cause, _ in _unread(request) if name not in typed and cause in typed}
+    return {name: value for name, value in request.items() if name not in dropped}
+
+
 def check_request(request: Mapping[str, Any]) -> None:
     """Refuses what is wrong with the settings that a user gave, before any slow work."""
-    method = request.get("method", RunSettings.method)
-    if ignored := [name for name in request if name not in names_read_by(method)]:
-        raise UsageError(f"--method={method} does not use --{ignored[0]}. Leave it out.")
-    if len(lengths := [name for name in LENGTHS if name in request]) > 1:
-        raise UsageError(f"--{lengths[0]} and --{lengths[1]} both set the length. Give only one.")
+    for _, _, message in _unread(request):
+        raise UsageError(message)
     if not re.fullmatch(r"auto|[cg]pu(:[1-9]\d?)?", request.get("devices", "auto")):
         raise UsageError(
             f"--devices must be auto, cpu, gpu, cpu:N or gpu:N. Received: {request['devices']!r}."
         )
     if "transforms" in request:
         transform_sets.members(request["transforms"])
-    if "drops" in request and request.get("schedule") != "drops":
-        raise UsageError("--drops is read only with --schedule=drops. Give both, or neither.")
     encoder = request.get("encoder")
     if encoder is not None and not is_file(encoder):
         catalog.architecture(encoder)

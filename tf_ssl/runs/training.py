@@ -18,11 +18,13 @@ from tf_ssl.runs.progress import Progress
 from tf_ssl.runs.settings import OptimizerSettings
 
 _FEWEST_STEPS = 10
+_MOST_FOR_SCORING = 0.2  # share of a timed run
 _TRIAL_STEPS = 1_000_000  # never reached: the trial is stopped by the clock
 
 
 class _Length(NamedTuple):
     steps: int
+    evaluations: int
     seconds: float | None = None  # still to go, if it took a trial to choose the steps
     deadline: float = math.inf  # for the last step
 
@@ -31,6 +33,8 @@ def train(plan: Plan, began: float) -> dict[str, Any]:
     """Writes the run directory and returns its summary. `began` is a `time.monotonic()`."""
     _announce(plan)
     model = _new_model(plan)
+    if model.encoder.weights and not model.encoder.trainable_weights:
+        say("The encoder was saved with trainable=False, so only the heads will learn.")
     judging_began = time.monotonic()
     judge = plan.job.judge(model, plan.values)
     length = _length(plan, began, scoring_seconds=time.monotonic() - judging_began)
@@ -38,12 +42,13 @@ def train(plan: Plan, began: float) -> dict[str, Any]:
     estimate = f", about {duration_text(length.seconds)} to go" if length.seconds else ""
     say(f"Length:    {steps:,} steps, {steps / plan.steps_per_epoch:,.1f} epochs{estimate}")
 
-    directory.start(plan.run_dir, {**plan.values, "steps": steps}, plan.data.class_names)
+    settings = {**plan.values, "steps": steps, "evaluations": length.evaluations}
+    directory.start(plan.run_dir, settings, plan.data.class_names)
     log, timer = MetricsLog(plan.run_dir), budget.StepTimer()
     timetable = budget.Timetable(steps, length.deadline)
     progress = Progress(log, timer, timetable, plan.values["batch_size"], bool(length.seconds))
     checkpoints = Checkpoints(plan.run_dir / "checkpoints", plan.values["checkpoint_seconds"])
-    count, parts_scored = plan.values["evaluations"], 0
+    count, parts_scored = length.evaluations, 0
 
     def score_in_passing(batch: int, logs: Any) -> None:
         nonlocal parts_scored
@@ -73,6 +78,7 @@ def train(plan: Plan, began: float) -> dict[str, Any]:
         "resumed_from_step": 0,
         "diverged_at_step": first_bad_step if diverged else None,
         "images_per_second": plan.values["batch_size"] / timer.seconds_per_step,
+        "copies_of_training_images": plan.job.copies,
         "scored_on": plan.job.scored_on,
         **judge.conclude(),
     }
@@ -104,11 +110,14 @@ def _fit(model: Method, plan: Plan, steps: int, callbacks: Sequence[Any]) -> Non
 def _length(plan: Plan, began: float, scoring_seconds: float) -> _Length:
     values = plan.values
     if "steps" in values:
-        return _Length(values["steps"])
+        return _Length(values["steps"], values["evaluations"])
     if values["epochs"]:
-        return _Length(math.ceil(values["epochs"] * plan.steps_per_epoch))
+        return _Length(math.ceil(values["epochs"] * plan.steps_per_epoch), values["evaluations"])
     most, minutes = defaults.length(values, plan.steps_per_epoch, plan.devices.on_gpu)
-    minutes = values["minutes"] or minutes
+    if values["minutes"]:
+        minutes = values["minutes"]
+    else:  # nobody set a deadline, so slow reading must not cost training time
+        began = time.monotonic()
 
     pace = budget.measure(
         lambda timing: _fit(_new_model(plan), plan, _TRIAL_STEPS, timing), minutes
@@ -116,20 +125,25 @@ def _length(plan: Plan, began: float, scoring_seconds: float) -> _Length:
     # The judge has scored about twice so far. Exporting takes about half as long as starting.
     per_score = scoring_seconds / 2
     deadline = began + 60 * minutes - per_score - pace.seconds_to_start / 2
-    steps = pace.steps_in(deadline - time.monotonic() - per_score * (values["evaluations"] - 1))
+    seconds = deadline - time.monotonic()
+    evaluations = min(
+        values["evaluations"], 1 + max(int(_MOST_FOR_SCORING * seconds / per_score), 0)
+    )
+    steps = pace.steps_in(seconds - per_score * (evaluations - 1))
     if steps < _FEWEST_STEPS:
         say(f"{minutes:g} minutes leave no time to train here, so the run will take longer.")
         steps, deadline = _FEWEST_STEPS, math.inf
     steps = steps if values["minutes"] else min(steps, most)
-    return _Length(steps, pace.seconds_for(steps) + per_score * values["evaluations"], deadline)
+    return _Length(steps, evaluations, pace.seconds_for(steps) + per_score * evaluations, deadline)
 
 
 def _announce(plan: Plan) -> None:
-    values, classes = plan.values, len(plan.data.class_names)
+    values, names = plan.values, plan.data.class_names
+    listed = ", ".join(map(repr, names[:4])) + (", ..." if len(names) > 4 else "")
     views = f", views of {values['view_size']}" if "view_size" in values else ""
     say(
-        f"Data:      {len(plan.job.train):,} images to train on"
-        f"{f', {classes:,} classes' if classes else ''}; scored on {plan.job.scored_on}\n"
+        f"Data:      {len(plan.job.train):,} images to train on; scored on {plan.job.scored_on}\n"
+        f"Classes:   {f'{len(names):,} ({listed})' if names else 'none'}\n"
         f"Encoder:   {values['encoder']} at {values['image_size']} pixels{views}\n"
         f"Optimizer: {values['optimizer']}, learning rate {values['learning_rate']:g}, "
         f"batch {values['batch_size']}\n"
