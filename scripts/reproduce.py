@@ -25,7 +25,7 @@ FLAGS = Path(__file__).resolve().parents[1] / "flags"
 REDUCED = {
     "encoder": "resnet8",
     "per_class": 100,
-    "steps": 1000,
+    "steps": 600,
     "batch_size": 32,
     "evaluations": 1,
 }
