@@ -1,3 +1,7 @@
+import socket
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -216,13 +220,16 @@ class Shades(tfds.core.GeneratorBasedBuilder):
 
 class Unreachable(Shades):
     def _split_generators(self, manager):
-        raise ConnectionError("no route\nand much detail")
+        with socket.socket() as closed:  # holds a local port on which nothing listens
+            closed.bind(("127.0.0.1", 0))
+            manager.download(f"http://127.0.0.1:{closed.getsockname()[1]}/images.zip")
 
 
 @pytest.fixture
 def tfds_home(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))  # read at import
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     return tmp_path
 
 
@@ -234,9 +241,18 @@ def test_tfds_sets_are_read_with_their_splits_and_names(tfds_home):
     assert [data.class_names[label] for label in images.labels] == list(names)
 
 
+def test_the_command_trains_on_tfds_with_two_replicas(tfds_home, tiny):
+    Shades().download_and_prepare()
+    flags = ["--data=tfds:shades", "--method=supervised", "--devices=cpu:2", "--steps=1", tiny]
+    command = [sys.executable, "-m", "tf_ssl.train", *flags]
+    done = subprocess.run(command, cwd=tfds_home, capture_output=True, text=True)
+    assert "Scores on 4 test images" in done.stdout, done.stderr
+    assert (tfds_home / "runs" / "supervised-shades" / "saved_model").is_dir()
+
+
 @pytest.mark.usefixtures("tfds_home")
 @pytest.mark.parametrize(
-    ("name", "message"), [("unreachable", r"\(no route\).*TFDS_DATA_DIR"), ("nonesuch", "has no")]
+    ("name", "message"), [("unreachable", "Max retries.*TFDS_DATA_DIR"), ("nonesuch", "has no")]
 )
 def test_a_tfds_set_that_cannot_be_had_is_a_usage_error(name, message):
     with pytest.raises(UsageError, match=message):

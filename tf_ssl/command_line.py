@@ -6,15 +6,19 @@ import os
 import sys
 import textwrap
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from absl import flags
 
 from tf_ssl import settings
 from tf_ssl.errors import UsageError
 
+if TYPE_CHECKING:
+    from tf_ssl.runs.devices import Devices
+
+Opened = TypeVar("Opened")
 Groups = Sequence[type[settings.Settings]]
 
 _DEFINITIONS: dict[Any, Any] = {bool: flags.DEFINE_boolean, list[str]: flags.DEFINE_multi_string}
@@ -47,8 +51,29 @@ def typed(arguments: list[str]) -> set[str]:
     return names | {name.removeprefix("no") for name in names}
 
 
+def open_and_start(
+    open_data: Callable[[], Opened], values: Mapping[str, Any]
+) -> tuple[Opened, "Devices"]:
+    """Opens the data and sets up TensorFlow's devices.
+
+    A folder comes first, so that a mistake in it is reported at once. TFDS comes second, since it
+    runs TensorFlow, after which the devices cannot be changed.
+    """
+
+    def start() -> "Devices":
+        with _quiet():
+            from tf_ssl.runs import devices
+
+            return devices.set_up(values.get("devices", "auto"))
+
+    if any(values.get(name, "").startswith("tfds:") for name in ("data", "labeled")):
+        hardware = start()
+        return open_data(), hardware
+    return open_data(), start()
+
+
 @contextlib.contextmanager
-def quiet_start() -> Iterator[None]:
+def _quiet() -> Iterator[None]:
     """Hides TensorFlow's start-up messages, unless `TF_CPP_MIN_LOG_LEVEL` is set.
 
     Its C++ code writes some of them before it reads that variable, hence the file descriptor.

@@ -7,6 +7,7 @@ import dataclasses
 import json
 
 from tf_ssl import command_line
+from tf_ssl.data import sources
 from tf_ssl.errors import UsageError
 from tf_ssl.runs import directory, finished
 from tf_ssl.settings import Settings, setting
@@ -26,13 +27,9 @@ def main(arguments: list[str]) -> int:
     choice, settings = finished.ClassifierChoice.pick(values), EvaluateSettings.pick(values)
     runs = finished.open_runs(choice)
 
-    with command_line.quiet_start():
-        from tf_ssl.data import sources
+    source, _ = command_line.open_and_start(lambda: sources.open_held_out(settings.data), values)
+    from tf_ssl.runs import log, prediction  # these need TensorFlow
 
-        source = sources.open_held_out(settings.data)
-        from tf_ssl.runs import devices, log, prediction
-
-        devices.set_up("auto")
     data, classes, _, trained_on = prediction.predict(runs, source, choice.ten_crop)
     images = data.only_split
     log.report_unknown(data.unknown_classes)

@@ -7,6 +7,7 @@ import dataclasses
 from pathlib import Path
 
 from tf_ssl import command_line
+from tf_ssl.data import sources
 from tf_ssl.runs import finished, spreadsheet
 from tf_ssl.settings import Settings, setting
 
@@ -29,13 +30,9 @@ def main(arguments: list[str]) -> int:
     runs, output = finished.open_runs(choice), Path(settings.output).expanduser()
     spreadsheet.check_output(output, COLUMNS)
 
-    with command_line.quiet_start():
-        from tf_ssl.data import sources
+    source, _ = command_line.open_and_start(lambda: sources.open_whole(settings.data), values)
+    from tf_ssl.runs import prediction  # needs TensorFlow
 
-        source = sources.open_whole(settings.data)
-        from tf_ssl.runs import devices, prediction
-
-        devices.set_up("auto")
     data, classes, probabilities, _ = prediction.predict(runs, source, choice.ten_crop)
     images = data.only_split
     labels = (data.class_names[index] for index in classes)

@@ -21,13 +21,11 @@ def main(arguments: list[str]) -> int:
     settings.check_request(values)
 
     # Imports wait for the checks before them, so that a mistake is reported at once.
-    with command_line.quiet_start():
-        from tf_ssl.runs import request
+    from tf_ssl.runs import request
 
-        asked = request.make(values)
-        from tf_ssl.runs import devices, outcome, plan, training
+    asked, hardware = command_line.open_and_start(lambda: request.make(values), values)
+    from tf_ssl.runs import outcome, plan, training
 
-        hardware = devices.set_up(values.get("devices", "auto"))
     summary = training.train(plan.make(asked, hardware), began)
     print(outcome.describe(summary, asked.run_dir))
     return 1 if summary["diverged_at_step"] else 0

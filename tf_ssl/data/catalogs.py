@@ -27,6 +27,9 @@ def open_digits() -> Source:
 def open_tfds(name: str) -> Source:
     """Opens `tfds:NAME`, downloading it if it is not in `TFDS_DATA_DIR` yet."""
     import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.download import downloader
+
+    downloader.MAX_RETRIES = 3  # its ten take over three minutes to find that there is no network
 
     try:
         builder = tfds.builder(name.removeprefix(TFDS_PREFIX))

@@ -1,32 +1,23 @@
 """Carries out a plan: fixes its length, trains, judges and exports."""
 
-import math
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
 from tf_ssl.data import batching
 from tf_ssl.evaluation.verdict import Scores
 from tf_ssl.methods.method import Method
-from tf_ssl.runs import assembly, budget, defaults, devices, directory
+from tf_ssl.runs import assembly, budget, devices, directory
 from tf_ssl.runs.checkpoints import Checkpoints
+from tf_ssl.runs.length import choose_length
 from tf_ssl.runs.log import MetricsLog, duration_text, say, score_text
 from tf_ssl.runs.plan import Plan
 from tf_ssl.runs.progress import Progress
 from tf_ssl.runs.settings import OptimizerSettings
 
-_FEWEST_STEPS = 10
-_MOST_FOR_SCORING = 0.2  # share of a timed run
 _TRIAL_STEPS = 1_000_000  # never reached: the trial is stopped by the clock
-
-
-class _Length(NamedTuple):
-    steps: int
-    evaluations: int
-    seconds: float | None = None  # still to go, if it took a trial to choose the steps
-    deadline: float = math.inf  # for the last step
 
 
 def train(plan: Plan, began: float) -> dict[str, Any]:
@@ -37,7 +28,12 @@ def train(plan: Plan, began: float) -> dict[str, Any]:
         say("The encoder was saved with trainable=False, so only the heads will learn.")
     judging_began = time.monotonic()
     judge = plan.job.judge(model, plan.values)
-    length = _length(plan, began, scoring_seconds=time.monotonic() - judging_began)
+    length = choose_length(
+        plan,
+        began,
+        scoring_seconds=time.monotonic() - judging_began,
+        trial=lambda callbacks: _fit(_new_model(plan), plan, _TRIAL_STEPS, callbacks),
+    )
     steps = length.steps
     estimate = f", about {duration_text(length.seconds)} to go" if length.seconds else ""
     say(f"Length:    {steps:,} steps, {steps / plan.steps_per_epoch:,.1f} epochs{estimate}")
@@ -105,36 +101,6 @@ def _fit(model: Method, plan: Plan, steps: int, callbacks: Sequence[Any]) -> Non
     )
     with devices.computing_in(values["precision"], model):
         model.fit(batches, steps_per_epoch=steps, callbacks=callbacks, verbose=0)
-
-
-def _length(plan: Plan, began: float, scoring_seconds: float) -> _Length:
-    values = plan.values
-    if "steps" in values:
-        return _Length(values["steps"], values["evaluations"])
-    if values["epochs"]:
-        return _Length(math.ceil(values["epochs"] * plan.steps_per_epoch), values["evaluations"])
-    most, minutes = defaults.length(values, plan.steps_per_epoch, plan.devices.on_gpu)
-    if values["minutes"]:
-        minutes = values["minutes"]
-    else:  # nobody set a deadline, so slow reading must not cost training time
-        began = time.monotonic()
-
-    pace = budget.measure(
-        lambda timing: _fit(_new_model(plan), plan, _TRIAL_STEPS, timing), minutes
-    )
-    # The judge has scored about twice so far. Exporting takes about half as long as starting.
-    per_score = scoring_seconds / 2
-    deadline = began + 60 * minutes - per_score - pace.seconds_to_start / 2
-    seconds = deadline - time.monotonic()
-    evaluations = min(
-        values["evaluations"], 1 + max(int(_MOST_FOR_SCORING * seconds / per_score), 0)
-    )
-    steps = pace.steps_in(seconds - per_score * (evaluations - 1))
-    if steps < _FEWEST_STEPS:
-        say(f"{minutes:g} minutes leave no time to train here, so the run will take longer.")
-        steps, deadline = _FEWEST_STEPS, math.inf
-    steps = steps if values["minutes"] else min(steps, most)
-    return _Length(steps, evaluations, pace.seconds_for(steps) + per_score * evaluations, deadline)
 
 
 def _announce(plan: Plan) -> None:

@@ -1,0 +1,51 @@
+"""Settles how many steps a run takes."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tf_ssl.runs import budget, defaults
+from tf_ssl.runs.log import say
+from tf_ssl.runs.plan import Plan
+
+Trial = Callable[[Sequence[Any]], None]  # takes callbacks
+
+_FEWEST_STEPS = 10
+_MOST_FOR_SCORING = 0.2  # share of a timed run
+
+
+class Length(NamedTuple):
+    steps: int
+    evaluations: int
+    seconds: float | None = None  # still to go, if it took a trial to choose the steps
+    deadline: float = math.inf  # for the last step
+
+
+def choose_length(plan: Plan, began: float, scoring_seconds: float, trial: Trial) -> Length:
+    """`scoring_seconds` is how long the judge took to start; `trial` trains a spare model."""
+    values = plan.values
+    if "steps" in values:
+        return Length(values["steps"], values["evaluations"])
+    if values["epochs"]:
+        return Length(math.ceil(values["epochs"] * plan.steps_per_epoch), values["evaluations"])
+    most, minutes = defaults.length(values, plan.steps_per_epoch, plan.devices.on_gpu)
+    if values["minutes"]:
+        minutes = values["minutes"]
+    else:  # nobody set a deadline, so slow reading must not cost training time
+        began = time.monotonic()
+
+    pace = budget.measure(trial, minutes)
+    # The judge has scored about twice so far. Exporting takes about half as long as starting.
+    per_score = scoring_seconds / 2
+    deadline = began + 60 * minutes - per_score - pace.seconds_to_start / 2
+    seconds = deadline - time.monotonic()
+    evaluations = min(
+        values["evaluations"], 1 + max(int(_MOST_FOR_SCORING * seconds / per_score), 0)
+    )
+    steps = pace.steps_in(seconds - per_score * (evaluations - 1))
+    if steps < _FEWEST_STEPS:
+        say(f"{minutes:g} minutes leave no time to train here, so the run will take longer.")
+        steps, deadline = _FEWEST_STEPS, math.inf
+    steps = steps if values["minutes"] else min(steps, most)
+    return Length(steps, evaluations, pace.seconds_for(steps) + per_score * evaluations, deadline)
