@@ -214,7 +214,7 @@ class Shades(tfds.core.GeneratorBasedBuilder):
         return {"train": self._generate_examples(8), "test": self._generate_examples(4)}
 
     def _generate_examples(self, count):
-        for i, image in enumerate(pixels(count, (9, 12), channels=1)):
+        for i, image in enumerate(pixels(count, (9, 12), seed=count, channels=1)):
             yield i, {"image": image // 8 + np.uint8(200 * (1 - i % 2)), "label": i % 2}
 
 
