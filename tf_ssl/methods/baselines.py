@@ -21,9 +21,6 @@ class Supervised(Classifier):
         super().__init__(encoder, num_classes, **kwargs)
         self.build_if_size_is_known()
 
-    def build_heads(self, size: tuple[int, int], features: int) -> None:
-        self.class_head = self.dense(features, self.num_classes, "class_head")
-
     def objective(
         self, images: Tensor, targets_bn: Tensor, training: bool
     ) -> tuple[Tensor, Logits]:
@@ -38,9 +35,6 @@ class DataAugmentation(TransformClassifier):
     def __init__(self, encoder: keras.Model, *args: Any, **kwargs: Any) -> None:
         super().__init__(encoder, *args, **kwargs)
         self.build_if_size_is_known()
-
-    def build_heads(self, size: tuple[int, int], features: int) -> None:
-        self.class_head = self.dense(features, self.num_classes, "class_head")
 
     def objective(
         self, images: Tensor, targets_bn: Tensor, training: bool

@@ -69,14 +69,16 @@ class Classifier(Method):
         """Returns the loss per image, and every head's logits."""
         raise NotImplementedError
 
+    def build_heads(self, size: tuple[int, int], features: int) -> None:
+        self.class_head = self.dense(features, self.num_classes, "class_head")
+
     def infer(self, pixels: Tensor, head: str) -> tuple[Tensor, Tensor]:
         """Returns features [B, D] and logits [B, N], in as few passes as `head` allows."""
         features_bd = self.encoder(pixels, training=False)
         return features_bd, self.class_head(features_bd)
 
-    def infer_all(self, pixels: Tensor) -> tuple[Tensor, Logits]:
-        features_bd, logits_bn = self.infer(pixels, self.heads[0])
-        return features_bd, {self.heads[0]: logits_bn}
+    def infer_all(self, pixels: Tensor) -> Logits:
+        return {head: self.infer(pixels, head)[1] for head in self.heads}
 
     def passes(self, head: str) -> int:
         """Returns how often `head` runs the encoder for one image."""

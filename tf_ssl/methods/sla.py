@@ -98,16 +98,15 @@ class SLA(TransformClassifier):
 
     def infer(self, pixels: Tensor, head: str) -> tuple[Tensor, Tensor]:
         if head == "ag":
-            features_bd, logits = self.infer_all(pixels)
+            features_bd, _, logits = self.forward(pixels, training=False)
             return features_bd, logits["ag"]
         features_bd = self.encoder(pixels, training=False)
         if head == "sd":
             return features_bd, self.class_head(features_bd)
         return features_bd, self.joint_head(features_bd)[:, :: len(self.transforms)]
 
-    def infer_all(self, pixels: Tensor) -> tuple[Tensor, Logits]:
-        features_bd, _, logits = self.forward(pixels, training=False)
-        return features_bd, logits
+    def infer_all(self, pixels: Tensor) -> Logits:
+        return self.forward(pixels, training=False)[2]  # one pass serves every head
 
     def passes(self, head: str) -> int:
         return len(self.transforms) if head == "ag" else 1

@@ -2,7 +2,6 @@
 
 import dataclasses
 import pkgutil
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,8 @@ from tf_ssl.methods.table import METHODS
 from tf_ssl.networks.catalog import NORMALIZATIONS
 from tf_ssl.runs import assembly, defaults
 from tf_ssl.runs.classifier_judge import ClassifierJudge
+from tf_ssl.runs.defaults import Values
 from tf_ssl.runs.log import say
-
-Values = Mapping[str, Any]
 
 _HELD_OUT = 0.1
 

@@ -88,7 +88,7 @@ class ClassifierJudge:
         np.save(run_dir / "trained_on.npy", self._trained_on)
 
     def _predict(self, pixels: Any, training: bool) -> dict[str, Any]:
-        logits = self._model.infer_all(pixels)[1]
+        logits = self._model.infer_all(pixels)
         return {head: ops.argmax(each, axis=1) for head, each in logits.items()}
 
     def _score(self, images: ImageSet) -> _Result:

@@ -23,11 +23,8 @@ _PRETRAINING_RATES = {
     "sgd": Rates(0.06, 1.0, 5e-4),
     "adamw": Rates(4e-3, 0.5, 0.05),
 }
-_CLASSIFIER_RATES = {
-    "lars": Rates(4.0, 1.0, 1e-5),
-    "sgd": Rates(0.1, 0.0, 1e-4),  # the SLA paper's, at every batch size
-    "adamw": Rates(4e-3, 0.5, 0.05),
-}
+# The SLA paper's SGD, at every batch size.
+_CLASSIFIER_RATES = _PRETRAINING_RATES | {"sgd": Rates(0.1, 0.0, 1e-4)}
 # A mirrored digit is another sign, and a small part of one is any digit.
 _FOR_DIGITS = {"flip": 0.0, "crop_area": 0.5, "solarize": 0.0}
 _LARGE_SET = 100_000
@@ -39,7 +36,7 @@ def network(request: Values, side: int, count: int, on_gpu: bool) -> dict[str, A
     encoder = request.get(
         "encoder", ("resnet50" if is_large else "resnet18") if on_gpu else "resnet8"
     )
-    is_small_net = not is_file(encoder) and catalog.architecture(encoder).for_cifar
+    is_small_net = _is_small_net(encoder)
     largest = 48 if is_small_net else 224 if on_gpu else 96
     return {
         "encoder": encoder,
@@ -74,7 +71,7 @@ def batch_size(request: Values, image_size: int, count: int, on_gpu: bool, repli
 def pretraining(values: Values, on_gpu: bool) -> dict[str, Any]:
     """Returns the views, heads and optimizer that suit the network and batch in `values`."""
     size, encoder = values["image_size"], values["encoder"]
-    is_small_net = not is_file(encoder) and catalog.architecture(encoder).for_cifar
+    is_small_net = _is_small_net(encoder)
     chosen: dict[str, Any] = {"view_size": size, "optimizer": "adamw"}
     chosen |= {"schedule": "cosine", "warmup": 0.05}
     if is_small_net and not on_gpu:
@@ -109,6 +106,10 @@ def length(values: Values, steps_per_epoch: int, on_gpu: bool) -> tuple[int, flo
     """Returns the steps that a run of no stated length wants, and the minutes it may take."""
     steps = max(200 * steps_per_epoch, 3000)
     return steps, 1.75 if values["data"] == DIGITS else 8 * 60 if on_gpu else 20
+
+
+def _is_small_net(encoder: str) -> bool:
+    return not is_file(encoder) and catalog.architecture(encoder).for_cifar
 
 
 def _scaled(rates: Rates, batch_size: int) -> dict[str, float]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,7 @@ from tf_ssl.evaluation.verdict import Scores, verdict
 from tf_ssl.methods.method import Method
 from tf_ssl.methods.table import METHODS
 from tf_ssl.runs import assembly, defaults, export
-
-Values = Mapping[str, Any]
+from tf_ssl.runs.defaults import Values
 
 _MOST_SCORED = 10_000  # in the bank, and among the queries
 _MOST_MATCHED = 500
