@@ -2,14 +2,13 @@
 
   python scripts/reproduce.py methods --data=tfds:cifar10 [--reduced] [-- MORE TRAIN FLAGS]
 
-Run it again after an interruption: finished runs and scores are kept, and tables share them.
+Run it again after an interruption: runs resume, scores are kept, and tables share them.
 """
 
 import argparse
 import concurrent.futures
 import hashlib
 import json
-import shutil
 import statistics
 import subprocess
 import sys
@@ -107,11 +106,8 @@ def train_flags(base: Values, changes: Values, seed: int) -> tuple[str, ...]:
     values: Values = {"transforms": "rotation", "seed": seed, "split_seed": seed} | base | changes
     for length in set(settings.LENGTHS) & set(values):
         values[length] *= values.get("times", 1)
-    return tuple(
-        f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
-        for name, value in sorted(values.items())
-        if name in settings.names_read_by(values["method"])
-    )
+    read = sorted(set(values) & settings.names_read_by(values["method"]))
+    return tuple(settings.as_flags({name: values[name] for name in read}))
 
 
 def kept(out: Path, flags: tuple[str, ...]) -> Path:
@@ -121,10 +117,9 @@ def kept(out: Path, flags: tuple[str, ...]) -> Path:
 def train(out: Path, flags: tuple[str, ...]) -> None:
     folder = kept(out, flags)
     if not (folder / "summary.json").exists():
-        shutil.rmtree(folder, ignore_errors=True)  # this script's own interrupted run
         print(f"Training {folder}", file=sys.stderr)
         command = [sys.executable, "-m", "tf_ssl.train", *flags, f"--run_dir={folder}"]
-        with folder.with_suffix(".log").open("w") as log:
+        with folder.with_suffix(".log").open("a") as log:
             subprocess.run(command, stdout=log, stderr=log)
     if not (folder / "summary.json").exists() or read(folder / "summary.json")["diverged_at_step"]:
         sys.exit(f"A run failed: see {folder.with_suffix('.log')}")

@@ -25,6 +25,13 @@ def _seeded():
     keras.utils.set_random_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture
 def real_data():
     if not SHARED_DATA.is_dir():
@@ -36,8 +43,8 @@ def real_data():
 def run(tmp_path_factory):
     """Runs the train command in this process and returns what it left."""
 
-    def run(*arguments):
-        folder = tmp_path_factory.mktemp("run")
+    def run(*arguments, folder=None):
+        folder = folder or tmp_path_factory.mktemp("run")
         status = train.main([f"--run_dir={folder}", "--precision=float32", *arguments])
         return SimpleNamespace(
             folder=folder,

@@ -5,6 +5,8 @@ import numpy as np
 from keras import layers
 from PIL import Image
 
+from tf_ssl.data import sources
+
 
 def pixels(count, size=8, seed=0, channels=3):
     height, width = (size, size) if isinstance(size, int) else size
@@ -34,6 +36,30 @@ def write_images(folder, count, size=16, seed=0):
     for i, image in enumerate(pixels(count, size, seed)):
         Image.fromarray(image).save(folder / f"{i:03}.png")
     return folder
+
+
+def decoded(folder, side=16, **settings):
+    return sources.decode(sources.open_source(str(folder)), side, settings)
+
+
+def difference(first, second):
+    return np.abs(np.float32(first) - np.float32(second))
+
+
+class Crash(Exception):
+    pass
+
+
+class CrashAt(keras.callbacks.Callback):
+    """Ends `fit` without warning, before the model takes batch number `step`."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def on_train_batch_begin(self, batch, logs=None):
+        if self.model.step.numpy() == self.step:
+            raise Crash
 
 
 def values(variables):

@@ -10,12 +10,12 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_all_close, pixels, write_images
+from helpers import assert_all_close, decoded, pixels, write_images
 from PIL import Image
 from scipy.special import softmax
 
 from tf_ssl import evaluate, predict
-from tf_ssl.data import sources, splits
+from tf_ssl.data import splits
 from tf_ssl.errors import UsageError
 
 CLASSES = ["<b>red", "=1+1", "bleu é"]
@@ -152,8 +152,8 @@ def test_keep_best_keeps_the_best_step(short_run):
     assert short_run.summary["images_trained_on"] == 15
 
 
-def test_per_class_subsets_follow_the_seed_and_nest(data, tmp_path):
-    images = sources.decode(sources.open_source(str(data)), 8, tmp_path).splits["train"]
+def test_per_class_subsets_follow_the_seed_and_nest(data):
+    images = decoded(data, 8).splits["train"]
     small, large, other = (splits.per_class(images, *each) for each in ((3, 0), (9, 0), (3, 1)))
     assert np.bincount(small.labels).tolist() == [3, 3, 3]
     assert set(small.rows) < set(large.rows)

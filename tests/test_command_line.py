@@ -10,7 +10,7 @@ from helpers import tiny_encoder, write_images
 
 from tf_ssl import command_line, train
 from tf_ssl.errors import UsageError
-from tf_ssl.runs import directory, settings
+from tf_ssl.runs import request, settings
 
 RECIPES = sorted((Path(__file__).parents[1] / "flags").glob("*.cfg"))
 
@@ -76,6 +76,9 @@ def workplace(tmp_path, monkeypatch):
         ("--devices=tpu", "--devices must be"),
         ("--devices=gpu:99", "GPUs that TensorFlow finds"),
         ("--devices=cpu:2 --batch_size=7", "multiple of 2"),
+        ("--accumulate=3 --batch_size=8", "in 3 parts"),
+        ("--integer_range=4095", "LOW,HIGH"),
+        ("--float_range=1,0", "LOW,HIGH"),
         ("--run_dir=flat", "never overwritten"),
         ("--run_dir=tiny.keras/run", "not a folder"),
     ],
@@ -97,13 +100,14 @@ def test_help_and_mistakes_are_answered_before_tensorflow_loads(flag, status, tm
     assert ("--target_decay=0.99" in done.stdout) == (status == 0)
 
 
-def test_default_run_directories_never_collide(workplace):
-    for expected in ("byol-flat", "byol-flat-2", "byol-flat-3"):
-        path = directory.choose(None, "byol", "flat/")
-        assert path == Path("runs", expected)
-        directory.start(path, {}, [])
-    with pytest.raises(UsageError, match="never overwritten"):
-        directory.start(path, {}, [])
+def test_the_default_run_directory_follows_the_flags(workplace):
+    def place(**flags):
+        return request.make({"data": "flat"} | flags).run_dir
+
+    assert place().parent == Path("runs")
+    assert place().name.startswith("byol-flat-")
+    assert place() == place(data=str(workplace / "flat"), method="byol", devices="cpu:2")
+    assert len({place(), place(seed=1), place(data="one")}) == 3
 
 
 def test_the_command_line_overrides_a_flag_file(tmp_path):

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_all_close, largest_change, pixels, tiny_encoder, values
+from helpers import Crash, CrashAt, assert_all_close, largest_change, pixels, tiny_encoder, values
 
 import tf_ssl
 from tf_ssl.methods.table import METHODS
@@ -82,9 +82,36 @@ def test_accumulation_on_several_replicas_is_refused_by_name(method, two_replica
         three_steps(model)
 
 
+@pytest.mark.parametrize("method", ["byol", "sla"])
+def test_our_accumulation_on_two_replicas_equals_that_of_keras_on_one(method, two_replicas):
+    def schedule(**options):
+        return tf_ssl.SGD(tf_ssl.warmup_cosine(0.5, 3), global_clipnorm=0.1, **options)
+
+    with two_replicas.scope():
+        scaled = keras.optimizers.LossScaleOptimizer(schedule())
+        ours = new_model(method, tf_ssl.Accumulate(scaled, 2))
+    stock = new_model(method, schedule(gradient_accumulation_steps=2))
+    for model in (ours, stock):
+        model.fit(IMAGES, LABELS, batch_size=8, epochs=2, verbose=0)
+    assert ours.optimizer.iterations.numpy() == 3
+    assert_all_close(values(ours.weights), values(stock.weights), atol=1e-4)
+
+
+@every_method
+def test_a_fit_resumes_exactly_from_the_middle_of_an_epoch(method, tmp_path):
+    def fit(*callbacks):
+        model = new_model(method, tf_ssl.Accumulate(keras.optimizers.AdamW(0.01), 2))
+        history = model.fit(IMAGES, LABELS, 8, epochs=3, callbacks=callbacks, verbose=0).history
+        return [*values(model.weights), history["loss"][-2:]]
+
+    with pytest.raises(Crash):
+        fit(tf_ssl.Resume(tmp_path, seconds=0), CrashAt(5))
+    assert_all_close(fit(tf_ssl.Resume(tmp_path), CrashAt(0)), fit(), atol=0)
+
+
 @every_method
 def test_the_step_compiles_with_xla(method):
-    model = new_model(method, jit_compile=True)
+    model = new_model(method, tf_ssl.Accumulate(tf_ssl.SGD(0.3), 3), jit_compile=True)
     start = values(model.encoder.weights)
     assert np.isfinite(three_steps(model)[-1])
     assert model.jit_compile

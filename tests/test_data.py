@@ -4,66 +4,14 @@ import sys
 
 import numpy as np
 import pytest
-import tensorflow as tf
 import tensorflow_datasets as tfds
-from helpers import pixels, smooth_picture, write_images
+from helpers import decoded, difference, pixels, smooth_picture, write_images
 from PIL import Image
 
 import tf_ssl
 from tf_ssl.data import batching, in_graph, sources, splits
-from tf_ssl.data.decoding import read_image
+from tf_ssl.data.groups import Groups
 from tf_ssl.errors import UsageError
-
-
-def decoded(folder, side=16):
-    return sources.decode(sources.open_source(str(folder)), side, folder.parent)
-
-
-def difference(first, second):
-    return np.abs(np.float32(first) - np.float32(second))
-
-
-@pytest.mark.parametrize("suffix", ["jpg", "png"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_both_decoders_turn_images_upright(orientation, suffix, tmp_path):
-    upright = np.asarray(smooth_picture(24, 40))
-    turned = np.rot90(upright, [0, 0, 2, 2, 1, 1, 3, 3][orientation - 1])
-    stored = {2: np.fliplr, 4: np.fliplr, 5: np.fliplr, 7: np.fliplr}.get(orientation, np.copy)(
-        turned
-    )
-    if orientation in (5, 7):
-        stored = np.rot90(stored, 2)
-    exif, path = Image.Exif(), tmp_path / f"photo.{suffix}"
-    exif[0x010F], exif[0x0112] = "maker", orientation
-    exif.endian = "<>"[orientation % 2]
-    Image.fromarray(stored).save(path, exif=exif, quality=98, subsampling=0)
-    assert difference(read_image(path), upright).mean() < 2
-    assert difference(in_graph.decode(path.read_bytes()), upright).mean() < 2
-
-
-def test_the_two_decoders_agree_on_real_files(real_data):
-    patterns = ("png/*.png", "exif/*.jpg", "jpeg/*/*.jpg")
-    paths = [path for pattern in patterns for path in (real_data / "formats").glob(pattern)]
-    errors = {
-        p.name: difference(read_image(p), in_graph.decode(p.read_bytes())).max() for p in paths
-    }
-    assert len(errors) > 160
-    assert {name: error for name, error in errors.items() if error > 2} == {}
-
-
-def test_ink_on_a_clear_background_and_16_bit_gray_stay_visible(tmp_path):
-    Image.fromarray(np.uint8([[[0, 0, 0, 255], [0, 0, 0, 0]]])).save(tmp_path / "ink.png")
-    assert read_image(tmp_path / "ink.png")[0, :, 0].tolist() == [0, 255]
-    for suffix in ("png", "tiff", "pgm"):
-        Image.fromarray(np.uint16([[0, 32896, 65535]])).save(tmp_path / f"deep.{suffix}")
-        assert read_image(tmp_path / f"deep.{suffix}")[0, :, 0].tolist() == [0, 128, 255]
-
-
-@pytest.mark.parametrize("suffix", ["JPG", "jfif", "webp", "tiff", "bmp", "gif", "avif", "heic"])
-def test_common_formats_are_read(suffix, tmp_path):
-    picture = smooth_picture(64, 64)
-    picture.save(tmp_path / f"photo.{suffix}")
-    assert difference(read_image(tmp_path / f"photo.{suffix}"), picture).mean() < 10
 
 
 @pytest.mark.parametrize("size", [(16, 16), (9, 9), (37, 50), (61, 40), (20, 300)])
@@ -82,7 +30,7 @@ def test_training_and_export_see_the_same_centre(size, tmp_path):
 def test_training_windows_reach_both_ends_of_a_wide_image(tmp_path):
     Image.fromarray(np.tile(np.arange(24, dtype=np.uint8), (16, 1))).save(tmp_path / "wide.png")
     windows = (
-        decoded(tmp_path).splits["train"].windows(np.zeros(200, int), np.random.default_rng(0))
+        decoded(tmp_path).splits["train"].windows(np.zeros(200, int), np.linspace(0, 0.999, 200))
     )
     assert set(windows[:, 0, 0, 0]) == set(range(9))
 
@@ -95,6 +43,10 @@ def test_bad_files_are_listed_and_labels_stay_aligned(tmp_path):
     write_images(tmp_path / "__MACOSX", 1)
     (tmp_path / "ant" / ".DS_Store").write_text("clutter")
     (tmp_path / "ant" / "loop").symlink_to(tmp_path)
+    (tmp_path / "ant" / "self.png").symlink_to("self.png")
+    write_images(tmp_path / "ant" / ".ipynb_checkpoints", 1)
+    write_images(tmp_path / ".ipynb_checkpoints", 1)
+    (tmp_path / "ant" / "._0.png").write_text("resource fork")
     (tmp_path / "ant" / "gone.png").symlink_to(tmp_path / "nowhere")
     (tmp_path / "ant" / "empty.jpg").touch()
     smooth_picture(64, 64).save(cut := tmp_path / "ant" / "cut.png")
@@ -108,9 +60,20 @@ def test_bad_files_are_listed_and_labels_stay_aligned(tmp_path):
     images = data.splits["train"]
     assert len(images) == 150
     np.testing.assert_array_equal(images.centres()[:, 0, 0, 0], images.labels)
-    names = ["ant/cut.png", "ant/empty.jpg", "ant/gone.png", "notes/list.txt"]
+    names = ["ant/cut.png", "ant/empty.jpg", "ant/gone.png", "ant/self.png", "notes/list.txt"]
     assert [each["path"] for each in data.skipped] == [str(tmp_path / name) for name in names]
     assert all(each["reason"] for each in data.skipped)
+
+
+def test_a_large_share_of_failures_stops_but_annotations_do_not(tmp_path):
+    write_images(tmp_path, 10)
+    for i in range(30):
+        (tmp_path / f"{i}.xml").write_text("<annotation/>")
+    assert len(decoded(tmp_path).skipped) == 30
+    for i in range(6):
+        (tmp_path / f"pointer{i}.JPG").write_text("version 1 of a large-file pointer")
+    with pytest.raises(UsageError, match=r"6 of the 16 images .* pointer0\.JPG: not an image"):
+        decoded(tmp_path)
 
 
 @pytest.mark.parametrize("wrapper", ["", "archive/data"])
@@ -129,7 +92,7 @@ def test_splits_are_kept_apart_and_classes_match_by_name(wrapper, train, test, t
         write_images(tmp_path / wrapper / folder, 2, seed=seed)
     (tmp_path / "README.txt").write_text("about")
     data = decoded(tmp_path)
-    parts = splits.partition(data, 0.2, seed=0)
+    parts = splits.partition(data, 0.2, 0, Groups("none", ()))
     assert parts.train.labels.tolist() == [0, 0, 1, 1, 2, 2]
     assert all(f"/{train}/" in path for path in parts.train.paths)
     assert parts.test.labels.tolist() == [2, 2]
@@ -160,41 +123,14 @@ def test_classes_that_sound_like_splits_stay_classes(names, tmp_path):
     assert decoded(tmp_path).class_names == names
 
 
-@pytest.mark.parametrize(
-    ("copied", "text"), [(2, "3 test images"), (5, "5 copies of training images")]
-)
-def test_copies_of_training_images_do_not_pass_for_test_images(copied, text, tmp_path):
-    write_images(tmp_path / "train" / "a", copied)
-    write_images(tmp_path / "train" / "b", 2, seed=1)
-    write_images(tmp_path / "test" / "a", 5)
-    parts = splits.partition(decoded(tmp_path), 0.2, seed=0)
-    assert parts.describe_scored(len(parts.test)) == text
-
-
-def test_holding_out_is_by_class_and_loses_nothing(tmp_path):
-    for name, count in {"a": 20, "b": 2, "c": 1, "": 3}.items():
-        write_images(tmp_path / name, count)
-    images = decoded(tmp_path).splits["train"]
-    for seed in range(5):
-        kept, held = splits.hold_out(images, 0.2, seed)
-        assert held.labels.tolist() == [0, 0, 0, 0, 1]
-        assert sorted([*kept.rows, *held.rows]) == list(range(26))
-
-
 def test_batches_depend_on_seed_and_step_alone():
-    def batches(seed, first_step, count):
-        dataset = batching.endless_batches(
-            lambda indices, rng: indices + rng.random(),
-            11,
-            None,
-            3,
-            seed=seed,
-            first_step=first_step,
-        )
+    def batches(seed, first_step, count, rows=slice(None)):
+        dataset = batching.Batches(np.add, 11, None, 3).dataset(seed, first_step, rows)
         return np.array([batch[0] for batch in dataset.take(count)])
 
     whole = batches(0, 0, 9)
     np.testing.assert_array_equal(batches(0, 4, 5), whole[4:])
+    np.testing.assert_array_equal(batches(0, 0, 9, slice(1, 3)), whole[:, 1:])
     assert not np.array_equal(batches(1, 0, 9), whole)
     epochs = whole.astype(int).reshape(3, 9)
     assert [len(set(epoch)) for epoch in epochs] == [9, 9, 9]
@@ -233,8 +169,11 @@ def tfds_home(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_tfds_sets_are_read_with_their_splits_and_names(tfds_home):
-    data = sources.decode(sources.open_source("tfds:shades"), 8, tfds_home)
+@pytest.mark.parametrize("cache_gb", [1, 0])
+def test_tfds_sets_are_read_with_their_splits_and_names(cache_gb, tfds_home):
+    Shades().download_and_prepare(download_config=tfds.download.DownloadConfig(num_shards=3))
+    data = decoded("tfds:shades", 8, cache_gb=cache_gb)
+    assert data.splits["train"].store.streamed == (0 if cache_gb else 8)
     assert {name: len(images) for name, images in data.splits.items()} == {"train": 8, "test": 4}
     images = data.splits["train"]
     names = np.where(images.centres().mean(axis=(1, 2, 3)) > 128, "light", "dark")
@@ -247,7 +186,7 @@ def test_the_command_trains_on_tfds_with_two_replicas(tfds_home, tiny):
     command = [sys.executable, "-m", "tf_ssl.train", *flags]
     done = subprocess.run(command, cwd=tfds_home, capture_output=True, text=True)
     assert "Scores on 4 test images" in done.stdout, done.stderr
-    assert (tfds_home / "runs" / "supervised-shades" / "saved_model").is_dir()
+    assert len(list(tfds_home.glob("runs/supervised-shades-*/saved_model"))) == 1
 
 
 @pytest.mark.usefixtures("tfds_home")
@@ -257,10 +196,3 @@ def test_the_command_trains_on_tfds_with_two_replicas(tfds_home, tiny):
 def test_a_tfds_set_that_cannot_be_had_is_a_usage_error(name, message):
     with pytest.raises(UsageError, match=message):
         sources.open_source(f"tfds:{name}")
-
-
-def test_other_formats_are_refused_in_the_graph(tmp_path):
-    smooth_picture(8, 8).save(tmp_path / "photo.bmp")
-    for encoded in ((tmp_path / "photo.bmp").read_bytes(), b""):
-        with pytest.raises(tf.errors.InvalidArgumentError, match="JPEG and PNG"):
-            tf.function(in_graph.decode)(tf.constant(encoded))

@@ -39,7 +39,7 @@ def test_it_learns_the_digits(digits_run):
 def test_the_run_directory_is_complete(digits_run):
     assert {path.name for path in digits_run.folder.iterdir()} == {
         "config.json", "metrics.jsonl", "summary.json", "tensorboard", "checkpoints",
-        "encoder.keras", "saved_model",
+        "encoder.keras", "saved_model", "images.npz", ".lock",
     }  # fmt: skip
     config = digits_run.config
     assert (config["format_version"], config["class_names"]) == (1, list("0123456789"))
@@ -130,7 +130,7 @@ def test_a_small_flat_folder_of_mixed_sizes_trains(run, tmp_path, capsys):
     Image.fromarray(pixels(1, (30, 90))[0]).save(tmp_path / "wide.jpg")
     (tmp_path / "broken.jpg").write_text("no image")
     result = run(f"--data={tmp_path}", "--steps=2", "--batch_size=64")
-    assert result.config["batch_size"] == 3
+    assert result.config["batch_size"] == 2
     assert result.config["view_size"] < result.config["image_size"]
     assert set(result.summary["after"]) == {"view_match", "spread", "rank"}
     assert [each["path"] for each in result.summary["skipped"]] == [str(tmp_path / "broken.jpg")]
@@ -150,13 +150,13 @@ def test_a_labeled_set_scores_and_its_queries_leave_the_pool(run, tiny, tmp_path
 
 
 def test_minutes_become_steps_once(run, tiny, monkeypatch):
-    monkeypatch.setattr(budget, "measure", lambda train, minutes: budget.Pace(600, 600))
+    monkeypatch.setattr(budget, "measure", lambda *_: budget.Pace(600, 600))
     result = run(tiny, "--minutes=335")  # less 15 to start and export, in steps of 10, less 4%
     assert result.config["steps"] == result.summary["steps"] == 30
 
 
 def test_slow_reading_does_not_shorten_a_run_of_no_stated_length(run, tiny, monkeypatch):
-    monkeypatch.setattr(budget, "measure", lambda train, minutes: budget.Pace(0, 2))
+    monkeypatch.setattr(budget, "measure", lambda *_: budget.Pace(0, 2))
     monkeypatch.setattr(train, "time", SimpleNamespace(monotonic=lambda: time.monotonic() - 3600))
     assert run(tiny).summary["steps"] > 20
 

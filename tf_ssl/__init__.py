@@ -13,6 +13,8 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 _starting_command = sys.argv[0] == "-m" and "tf_ssl." in sys.orig_argv[-len(sys.argv)]
 
 if not _starting_command:
+    import keras
+
     from tf_ssl.augment.supervised import Augment
     from tf_ssl.augment.views import View, view_pair
     from tf_ssl.methods.baselines import DataAugmentation, MultiTask, Supervised
@@ -21,14 +23,20 @@ if not _starting_command:
     from tf_ssl.networks.resnet import resnet
     from tf_ssl.optimizers import LARS, SGD, warmup_cosine
 
+    if keras.backend.backend() == "tensorflow":  # these serve `fit`, which needs it
+        from tf_ssl.methods.accumulation import Accumulate
+        from tf_ssl.methods.resume import Resume
+
 __all__ = [
     "BYOL",
     "LARS",
     "SGD",
     "SLA",
+    "Accumulate",
     "Augment",
     "DataAugmentation",
     "MultiTask",
+    "Resume",
     "Supervised",
     "TargetEMA",
     "View",

@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import os
+import signal
 import sys
 import textwrap
 import typing
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -13,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from absl import flags
 
 from tf_ssl import settings
-from tf_ssl.errors import UsageError
+from tf_ssl.errors import Stopped, UsageError
 
 if TYPE_CHECKING:
     from tf_ssl.runs.devices import Devices
@@ -21,20 +23,29 @@ if TYPE_CHECKING:
 Opened = TypeVar("Opened")
 Groups = Sequence[type[settings.Settings]]
 
+_STANDARD_ERROR = 2
 _DEFINITIONS: dict[Any, Any] = {bool: flags.DEFINE_boolean, list[str]: flags.DEFINE_multi_string}
 
 
-def run(main: Callable[[list[str]], int]) -> NoReturn:
-    """Exits with the status of `main`; a user's mistake exits 2 with its message alone."""
+def run(main: Callable[[list[str]], int], after_a_stop: str = "") -> NoReturn:
+    """Exits with the status of `main`: or 2 for a user's mistake, 3 for trouble outside."""
+
+    def leave(status: int, message: str) -> NoReturn:
+        # At once: an exception can be swallowed, and a clean exit waits for lost workers.
+        with contextlib.suppress(OSError):
+            os.write(_STANDARD_ERROR, f"{message.strip()}\n".encode(errors="backslashreplace"))
+        os._exit(status)
+
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, lambda number, _: leave(128 + number, f"Stopped. {after_a_stop}"))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         sys.exit(main(sys.argv[1:]))
     except UsageError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
-        sys.exit(130)
+        leave(2, f"Error: {error}")
+    except (Stopped, OSError) as error:
+        leave(3, f"Error: {str(error).rstrip('.')}. {after_a_stop}")
 
 
 def parse(arguments: list[str], groups: Groups, usage: str) -> dict[str, Any]:
@@ -52,7 +63,7 @@ def typed(arguments: list[str]) -> set[str]:
 
 
 def open_and_start(
-    open_data: Callable[[], Opened], values: Mapping[str, Any]
+    open_data: Callable[[], Opened], values: Mapping[str, Any], **options: Any
 ) -> tuple[Opened, "Devices"]:
     """Opens the data and sets up TensorFlow's devices.
 
@@ -64,7 +75,7 @@ def open_and_start(
         with _quiet():
             from tf_ssl.runs import devices
 
-            return devices.set_up(values.get("devices", "auto"))
+            return devices.set_up(values.get("devices", "auto"), **options)
 
     if any(values.get(name, "").startswith("tfds:") for name in ("data", "labeled")):
         hardware = start()
@@ -82,13 +93,13 @@ def _quiet() -> Iterator[None]:
         yield
         return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    original = os.dup(2)
+    original = os.dup(_STANDARD_ERROR)
     with Path(os.devnull).open("w") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
+        os.dup2(nowhere.fileno(), _STANDARD_ERROR)
     try:
         yield
     finally:
-        os.dup2(original, 2)
+        os.dup2(original, _STANDARD_ERROR)
         os.close(original)
 
 
@@ -114,7 +125,7 @@ def _value(field: dataclasses.Field, text: Any) -> Any:
         return text
     kinds: Sequence[Any] = typing.get_args(field.type) or [field.type]
     kind, *others = kinds
-    takes_two = any(typing.get_origin(other) is tuple for other in others)
+    takes_two = any(typing.get_origin(each) is tuple for each in (field.type, *others))
     if not text:
         raise UsageError(f"--{field.name} is empty. Give it a value, or leave it out.")
     try:

@@ -3,3 +3,7 @@
 
 class UsageError(ValueError):
     """A mistake that the user can put right. The message names the cause and the remedy."""
+
+
+class Stopped(Exception):
+    """A run met trouble outside itself, such as a lost worker, and can be taken up again."""

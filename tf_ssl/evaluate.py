@@ -8,8 +8,9 @@ import json
 
 from tf_ssl import command_line
 from tf_ssl.data import sources
+from tf_ssl.data.settings import CacheSettings
 from tf_ssl.errors import UsageError
-from tf_ssl.runs import directory, finished
+from tf_ssl.runs import directory, finished, messages
 from tf_ssl.settings import Settings, setting
 
 
@@ -23,23 +24,24 @@ class EvaluateSettings(Settings):
 
 
 def main(arguments: list[str]) -> int:
-    values = command_line.parse(arguments, [finished.ClassifierChoice, EvaluateSettings], __doc__)
+    groups = [finished.ClassifierChoice, EvaluateSettings, CacheSettings]
+    values = command_line.parse(arguments, groups, __doc__)
     choice, settings = finished.ClassifierChoice.pick(values), EvaluateSettings.pick(values)
     runs = finished.open_runs(choice)
 
     source, _ = command_line.open_and_start(lambda: sources.open_held_out(settings.data), values)
-    from tf_ssl.runs import log, prediction  # these need TensorFlow
+    from tf_ssl.runs import prediction  # needs TensorFlow
 
-    data, classes, _, trained_on = prediction.predict(runs, source, choice.ten_crop)
-    images = data.only_split
-    log.report_unknown(data.unknown_classes)
+    data, classes, _, trained_on = prediction.predict(runs, source, choice.ten_crop, values)
+    (images,) = data.splits.values()
+    messages.report_unknown(data.unknown_classes)
     labeled = images.labels >= 0
     if not labeled.any():
         raise UsageError(f"{settings.data} has no subfolder named after one of the run's classes.")
     hits, copies = (classes == images.labels)[labeled & ~trained_on], int(sum(labeled & trained_on))
     if not len(hits):
         raise UsageError(f"The run was trained on every image in {settings.data}. Give other ones.")
-    log.report_copies(copies)
+    messages.report_copies(copies)
 
     result = {
         "protocol": settings.protocol,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tf_ssl import command_line
 from tf_ssl.data import sources
+from tf_ssl.data.settings import CacheSettings
 from tf_ssl.runs import finished, spreadsheet
 from tf_ssl.settings import Settings, setting
 
@@ -25,7 +26,8 @@ class PredictSettings(Settings):
 
 
 def main(arguments: list[str]) -> int:
-    values = command_line.parse(arguments, [finished.ClassifierChoice, PredictSettings], __doc__)
+    groups = [finished.ClassifierChoice, PredictSettings, CacheSettings]
+    values = command_line.parse(arguments, groups, __doc__)
     choice, settings = finished.ClassifierChoice.pick(values), PredictSettings.pick(values)
     runs, output = finished.open_runs(choice), Path(settings.output).expanduser()
     spreadsheet.check_output(output, COLUMNS)
@@ -33,13 +35,13 @@ def main(arguments: list[str]) -> int:
     source, _ = command_line.open_and_start(lambda: sources.open_whole(settings.data), values)
     from tf_ssl.runs import prediction  # needs TensorFlow
 
-    data, classes, probabilities, _ = prediction.predict(runs, source, choice.ten_crop)
-    images = data.only_split
+    data, classes, probabilities, _ = prediction.predict(runs, source, choice.ten_crop, values)
+    paths = (path for images in data.splits.values() for path in images.paths)
     labels = (data.class_names[index] for index in classes)
     spreadsheet.write(
-        output, COLUMNS, zip(images.paths, labels, map("{:.6f}".format, probabilities), strict=True)
+        output, COLUMNS, zip(paths, labels, map("{:.6f}".format, probabilities), strict=True)
     )
-    print(f"Wrote {len(images):,} predictions to {output}")
+    print(f"Wrote {len(classes):,} predictions to {output}")
     return 0
 
 

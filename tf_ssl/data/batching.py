@@ -2,45 +2,47 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-# Returns the images at the given indices. It may use the generator to choose a part of each.
-Reader = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+# Returns the images at the given indices. A number in [0, 1) for each may choose a part of it.
+Reader = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def endless_batches(
-    read: Reader,
-    count: int,
-    labels: np.ndarray | None,
-    batch_size: int,
-    *,
-    seed: int,
-    first_step: int = 0,
-    shuffle: bool = True,
-) -> tf.data.Dataset:
-    """Returns full batches of images, or of (images, labels), from `first_step` on.
+class Batches(NamedTuple):
+    """An endless series of full batches of images, or of (images, labels).
 
-    An epoch is `count // batch_size` steps. The few images that do not fill a batch sit out that
+    An epoch is `size // batch_size` steps. The few images that do not fill a batch sit out that
     epoch, because batch norm over a small remainder would spoil a step.
     """
-    steps_per_epoch = max(count // batch_size, 1)
 
-    @functools.lru_cache(maxsize=1)
-    def order(epoch: int) -> np.ndarray:
-        shuffled = np.random.default_rng([seed, 0, epoch]).permutation(count)
-        return shuffled if shuffle else np.arange(count)
+    read: Reader
+    size: int
+    labels: np.ndarray | None
+    batch_size: int
+    shuffle: bool = True
 
-    def batch(step: int) -> tuple[np.ndarray, ...]:
-        epoch, position = divmod(int(step), steps_per_epoch)
-        places = np.arange(position * batch_size, (position + 1) * batch_size)
-        indices = order(epoch).take(places, mode="wrap")
-        images = read(indices, np.random.default_rng([seed, 1, int(step)]))
-        return (images,) if labels is None else (images, labels[indices])
+    def dataset(self, seed: int, first_step: int = 0, rows: slice = slice(None)) -> tf.data.Dataset:
+        """Returns the batches from `first_step` on. Only `rows` of each are read."""
+        steps_per_epoch = max(self.size // self.batch_size, 1)
 
-    return _dataset(batch, first_step, np.iinfo(np.int64).max, batch_size)
+        @functools.lru_cache(maxsize=1)
+        def order(epoch: int) -> np.ndarray:
+            shuffled = np.random.default_rng([seed, 0, epoch]).permutation(self.size)
+            return shuffled if self.shuffle else np.arange(self.size)
+
+        def batch(step: int) -> tuple[np.ndarray, ...]:
+            epoch, position = divmod(int(step), steps_per_epoch)
+            in_order = position * self.batch_size + np.arange(self.batch_size)
+            indices = order(epoch).take(in_order[rows], mode="wrap")
+            places = np.random.default_rng([seed, 1, int(step)]).random(self.batch_size)
+            images = self.read(indices, places[rows])
+            return (images,) if self.labels is None else (images, self.labels[indices])
+
+        size = len(range(self.batch_size)[rows])
+        return _dataset(batch, first_step, np.iinfo(np.int64).max, size)
 
 
 def one_pass(images: np.ndarray, labels: np.ndarray | None, batch_size: int) -> tf.data.Dataset:

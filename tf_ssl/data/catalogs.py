@@ -1,11 +1,14 @@
 """Sources that are no folder: scikit-learn's digits, and TensorFlow Datasets."""
 
+import array
+import struct
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tf_ssl.data.listing import Item, Source, Split
+from tf_ssl.data.listing import Source, Split, file_stamp
 from tf_ssl.errors import UsageError
 
 DIGITS = "sklearn:digits"
@@ -17,11 +20,18 @@ def open_digits() -> Source:
 
     digits = load_digits()
     pixels = np.round(digits.images * 255 / 16).astype(np.uint8)
-    items = [Item(f"{DIGITS}/{i}", pixels[i], str(label)) for i, label in enumerate(digits.target)]
+    split = Split(
+        f"{DIGITS}/",
+        DIGITS,
+        names=[str(i) for i in range(len(pixels))],
+        class_names=[str(label) for label in digits.target],
+        fetch=pixels.__getitem__,
+        stamp=lambda i: pixels[i].tobytes(),
+    )
     note = (
         "Using the handwritten digits that ship in scikit-learn. Pass --data for your own images."
     )
-    return Source(DIGITS, {"train": Split(len(items), lambda: items, lambda: items)}, [note])
+    return Source(DIGITS, {"train": split}, [note])
 
 
 def open_tfds(name: str) -> Source:
@@ -34,8 +44,11 @@ def open_tfds(name: str) -> Source:
     try:
         builder = tfds.builder(name.removeprefix(TFDS_PREFIX))
         features = dict(builder.info.features.items())
-        if not isinstance(features.get("image"), tfds.features.Image):
-            raise UsageError(f"{name} has no feature named 'image'. Choose an image data set.")
+        image = features.get("image")
+        if not isinstance(image, tfds.features.Image) or np.dtype(image.np_dtype).kind != "u":
+            raise UsageError(
+                f"{name} has no 'image' feature of 8 or 16 bits. Choose an image data set."
+            )
         builder.download_and_prepare()
     except UsageError:
         raise
@@ -52,21 +65,57 @@ def open_tfds(name: str) -> Source:
 
     if "train" not in builder.info.splits:
         raise UsageError(f"{name} has no 'train' split. Choose a data set that has one.")
+    if builder.info.file_format != tfds.core.FileFormat.TFRECORD:
+        raise UsageError(
+            f"{builder.data_dir} is not in TFRecord format. Point TFDS_DATA_DIR to another folder."
+        )
     label = features.get("label")
     names = label.names if isinstance(label, tfds.features.ClassLabel) else []
     splits = {
-        ours: _tfds_split(name, builder, theirs, names)
+        ours: _tfds_split(f"{name}/{theirs}/", builder.info.splits[theirs].filepaths, names)
         for ours, theirs in (("train", "train"), ("val", "validation"), ("test", "test"))
         if theirs in builder.info.splits
     }
     return Source(name, splits)
 
 
-def _tfds_split(name: str, builder: Any, split: str, class_names: list[str]) -> Split:
-    def items() -> Iterator[Item]:
-        for i, example in enumerate(builder.as_dataset(split=split)):
-            label = int(example["label"]) if class_names else -1  # hidden test labels are -1 too
-            class_name = class_names[label] if label >= 0 else None
-            yield Item(f"{name}/{split}/{i}", example["image"].numpy(), class_name)
+def _tfds_split(root: str, filepaths: list[Any], class_names: list[str]) -> Split:
+    """Reads the shards directly, because TFDS cannot fetch one TFRecord example by its number."""
+    import tensorflow as tf
 
-    return Split(builder.info.splits[split].num_examples, items, items)  # TFDS stores it shuffled
+    def features(record: bytes) -> Any:
+        return tf.train.Example.FromString(record).features.feature
+
+    shards = [Path(path) for path in filepaths]
+    stamps = [file_stamp(shard) for shard in shards]
+    shard_of, starts = array.array("q"), array.array("q")
+    classes: list[str | None] = []
+    for number, shard in enumerate(shards):
+        try:
+            for start, record in _records(shard):
+                label = features(record)["label"].int64_list.value[0] if class_names else -1
+                classes.append(class_names[label] if label >= 0 else None)  # hidden labels are -1
+                shard_of.append(number)
+                starts.append(start)
+        except Exception as error:  # a damaged record can fail in many ways
+            raise UsageError(
+                f"Cannot read {shard} ({error}). Delete its folder, so that it is prepared again."
+            ) from error
+
+    def fetch(i: int) -> bytes:
+        _, record = next(_records(shards[shard_of[i]], starts[i]))
+        return features(record)["image"].bytes_list.value[0]
+
+    names = [str(i) for i in range(len(starts))]
+    origin = str(shards[0].resolve()) if shards else root
+    return Split(root, origin, names, classes, fetch, stamp=lambda i: stamps[shard_of[i]])
+
+
+def _records(shard: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Yields each record's place and content. It lies between its length and two checksums."""
+    with shard.open("rb") as file:
+        file.seek(start)
+        while header := file.read(12):
+            (length,) = struct.unpack("<Q4x", header)
+            yield start, file.read(length + 4)[:-4]
+            start += length + 16

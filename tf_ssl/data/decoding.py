@@ -1,51 +1,137 @@
 """Reads one image as upright 8-bit RGB."""
 
+import contextlib
+import io
+import math
+import threading
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngImageFile
 
+from tf_ssl.data import deep
+from tf_ssl.data.listing import Encoded
+from tf_ssl.data.settings import MOST_PIXELS, Ranges
+
 pillow_heif.register_heif_opener()
+Image.MAX_IMAGE_PIXELS = MOST_PIXELS  # Pillow's own limit refuses a phone's 200 megapixels
+warnings.simplefilter("error", Image.DecompressionBombWarning)
 
 # Told apart by content, not by extension. Pillow knows more, but some start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM")
 # Of a longer image only the middle is kept.
 LONGEST_ASPECT = 2
 
-Encoded = Path | np.ndarray
+_TURN_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# Each image above this size needs gigabytes, so threads take turns with them.
+_HUGE = 64_000_000
+_HUGE_IMAGES = threading.Lock()
 
 
 class UnreadableImage(Exception):
     """The message is the reason, without the path."""
 
 
+class Picture(NamedTuple):
+    pixels: np.ndarray  # uint8 [H, W, 3]
+    extent: deep.Extent | None  # of the file's own values, if they have more than 8 bits
+
+
 def has_image_suffix(name: str) -> bool:
     return Image.registered_extensions().get(Path(name).suffix.lower()) in FORMATS
 
 
-def read_image(source: Encoded, side: int | None = None) -> np.ndarray:
-    """Returns uint8 [H, W, 3], with its shorter side brought to `side` if that is given."""
-    try:
-        with _open(source) as image:
+def shorter_side(source: Encoded) -> int:
+    with _opened(source) as image:
+        return min(image.size)
+
+
+def read_image(source: Encoded, side: int | None = None, ranges: Ranges | None = None) -> Picture:
+    """Decodes an image, and brings its shorter side to `side` if that is given."""
+    with _opened(source) as image, contextlib.ExitStack() as turn:
+        if math.prod(image.size) > _HUGE:
+            turn.enter_context(_HUGE_IMAGES)
+        if isinstance(image, deep.DeepImage):
+            values, orientation = image.read()
+            eight_bits, extent = deep.to_eight_bits(values, ranges or Ranges())
+            image = Image.fromarray(eight_bits)
+        else:
             if side:
                 image.draft(None, (4 * side, 4 * side))  # large JPEGs decode faster at 1/2 to 1/8
             _scale_transparent_gray(image)
-            upright = ImageOps.exif_transpose(image)
-            is_deep_pgm = image.format == "PPM" and image.mode == "I"  # Pillow widens its 16 bits
-            rgb = _to_rgb(upright.convert("I;16") if is_deep_pgm else upright)
-            return np.asarray(_resize(rgb, side) if side else rgb)
+            image.load()
+            orientation, extent = _orientation(image), None
+        if orientation in _TURN_BY_ORIENTATION:
+            image = image.transpose(_TURN_BY_ORIENTATION[orientation])
+        image = _to_rgb(image)
+        return Picture(np.asarray(_resize(image, side) if side else image), extent)
+
+
+@contextlib.contextmanager
+def _opened(source: Encoded) -> Iterator[Image.Image | deep.DeepImage]:
+    """Reads the header. Any failure, then or in the block, becomes `UnreadableImage`."""
+    try:
+        if isinstance(source, np.ndarray):
+            yield Image.fromarray(source)
+            return
+        with _as_file(source) as file:
+            image = deep.open_tiff(file) or _open_with_pillow(file)
+            if math.prod(image.size) > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
     except Image.UnidentifiedImageError:
         raise UnreadableImage("not an image, or in a format that is not supported") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise UnreadableImage(f"more than the limit of {MOST_PIXELS:,} pixels") from None
     except Exception as error:  # decoders raise all kinds on damaged files
-        raise UnreadableImage(getattr(error, "strerror", None) or str(error)) from error
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise UnreadableImage(reason) from error
 
 
-def _open(source: Encoded) -> Image.Image:
-    if isinstance(source, Path):
-        return Image.open(source, formats=FORMATS)
-    return Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source)
+def _as_file(source: Path | bytes) -> BinaryIO:
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    if source.is_symlink() and source.exists() and not source.is_file():
+        raise ValueError("a link to something that is no file")  # a pipe would never end
+    return source.open("rb")
+
+
+def _open_with_pillow(file: BinaryIO) -> Image.Image | deep.DeepImage:
+    image = Image.open(file, formats=FORMATS)
+    if isinstance(image, PngImageFile) and "16" in str(image.tile[0].args):
+        return deep.DeepImage(image.size, lambda: (deep.read_png(file), _png_orientation(image)))
+    if image.mode.startswith(("I", "F")):  # PGM and PFM
+        return deep.DeepImage(image.size, lambda: (deep.from_pillow(image), 1))
+    return image
+
+
+def _png_orientation(image: Image.Image) -> int:
+    image.load()  # EXIF may follow the pixels, and this also finds a truncated file
+    return _orientation(image)
+
+
+def _orientation(image: Image.Image) -> int:
+    """Reads EXIF alone, as browsers and our export do; `getexif` would add XMP's orientation.
+
+    Pillow turns TIFF upright as it loads, and so does the HEIC plugin.
+    """
+    exif = Image.Exif()
+    with contextlib.suppress(SyntaxError):  # a damaged block leaves the pixels readable
+        exif.load(image.info.get("exif") or b"")
+    return exif.get(ExifTags.Base.Orientation, 1)
 
 
 def _scale_transparent_gray(image: Image.Image) -> None:
@@ -55,15 +141,9 @@ def _scale_transparent_gray(image: Image.Image) -> None:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode in ("F", "I"):
-        raise ValueError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
-    if image.mode.startswith("I;16"):  # Pillow's own conversion clips these to white
-        values = np.asarray(image)
-        gray = np.where(values == image.info.get("transparency"), 255, values >> 8)
-        image = Image.fromarray(gray.astype(np.uint8))
     if image.has_transparency_data:  # on white, black ink on a clear background stays visible
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _resize(image: Image.Image, side: int) -> Image.Image:

@@ -1,6 +1,7 @@
 """Decoded images with their paths and labels."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
@@ -14,24 +15,31 @@ NO_LABEL = -1
 class ImageSet:
     store: PixelStore
     rows: np.ndarray  # in the store
-    paths: np.ndarray
     labels: np.ndarray  # indices into the source's class names, or NO_LABEL
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, which: np.ndarray | slice) -> Self:
-        return dataclasses.replace(
-            self, rows=self.rows[which], paths=self.paths[which], labels=self.labels[which]
-        )
+        return dataclasses.replace(self, rows=self.rows[which], labels=self.labels[which])
+
+    @property
+    def names(self) -> Iterator[str]:
+        """Each image's path below the folder of its split."""
+        return map(self.store.split.names.__getitem__, self.rows)
+
+    @property
+    def paths(self) -> Iterator[str]:
+        return (self.store.split.root + name for name in self.names)
 
     @property
     def digests(self) -> np.ndarray:
-        return self.store.digests[self.rows]
+        return self.store.records["digest"][self.rows]
 
-    def without(self, other: Self) -> Self:
-        """Leaves out the images that `other` has too, under any name."""
-        return self[~np.isin(self.digests, other.digests)]
+    @property
+    def thumbnails(self) -> np.ndarray:
+        """Each middle square as 4 x 4 grays: uint8 [N, 16]."""
+        return self.store.records["thumbnail"][self.rows]
 
     def labeled(self) -> Self:
         return self[self.labels != NO_LABEL]
@@ -44,6 +52,6 @@ class ImageSet:
         """Returns the middle square of every image: uint8 [N, side, side, 3]."""
         return self.store.squares(self.rows, np.full(len(self), 0.5))
 
-    def windows(self, indices: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Returns a random square of each image named, so that training sees all of it."""
-        return self.store.squares(self.rows[indices], rng.random(len(indices)))
+    def windows(self, indices: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Returns squares at `places` in [0, 1) along the images, so that training sees all."""
+        return self.store.squares(self.rows[indices], places)

@@ -1,6 +1,10 @@
 """The input rule as TensorFlow operations, for exported models. It mirrors `decoding.py`."""
 
+from typing import Any
+
 import tensorflow as tf
+
+from tf_ssl.data.settings import MOST_PIXELS, Range, Ranges
 
 _ORIENTATION_TAG = 0x0112
 
@@ -23,29 +27,48 @@ def centre(images: tf.Tensor, shape: tuple[int, ...], share: float = 1.0) -> tf.
     return tf.ensure_shape(tf.clip_by_value(resized, 0, 255), (None, *shape, 3))
 
 
-def decode(encoded: tf.Tensor) -> tf.Tensor:
+def decode(encoded: tf.Tensor, integer_range: Range = Ranges.integer_range) -> tf.Tensor:
     """Returns one JPEG or PNG file as upright uint8 [H, W, 3]; refuses other formats."""
     is_jpeg, is_png = (
         tf.strings.substr(encoded, 0, len(magic)) == magic for magic in (b"\xff\xd8", b"\x89PNG")
     )
     refusal = "from_bytes takes JPEG and PNG files. Decode others and call serving_default."
-    with tf.control_dependencies([tf.Assert(is_jpeg | is_png, [refusal])]):
+    with _only_if(is_jpeg | is_png, refusal):
         image = tf.cond(
-            is_jpeg,
-            lambda: tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE"),
-            lambda: _decode_png(encoded),
+            is_jpeg, lambda: _decode_jpeg(encoded), lambda: _decode_png(encoded, integer_range)
         )
     return _upright(image, _orientation(encoded, tf.where(is_jpeg, b"Exif\0\0", b"eXIf")))
 
 
-def _decode_png(encoded: tf.Tensor) -> tf.Tensor:
-    rgba = tf.io.decode_png(encoded, channels=4)
+def _decode_jpeg(encoded: tf.Tensor) -> tf.Tensor:
+    with _within_limit(tf.io.extract_jpeg_shape(encoded)[:2]):
+        return tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")
+
+
+def _decode_png(encoded: tf.Tensor, integer_range: Range) -> tf.Tensor:
+    size = tf.io.decode_raw(tf.strings.substr(encoded, 16, 8), tf.int32, little_endian=False)
+    with _within_limit(size):
+        rgba = tf.io.decode_png(encoded, channels=4, dtype=tf.uint16)
     color, alpha = tf.split(tf.cast(rgba, tf.float32), [3, 1], axis=-1)
-    # TensorFlow gives an opaque file of under 8 bits the alpha 2**bits - 1 instead of 255.
     bits = tf.io.decode_raw(tf.strings.substr(encoded, 24, 1), tf.uint8)[0]
+    black, white = tf.unstack(tf.where(bits == 16, [*map(float, integer_range)], [0.0, 65535.0]))
+    shares = (color - black) / (white - black)
+    # TensorFlow gives an opaque file of under 8 bits the alpha 2**bits - 1 instead of 255.
     is_opaque = (bits < 8) & (tf.size(_after(b"tRNS", encoded)) == 0)
-    opacity = tf.where(is_opaque, 1.0, alpha / 255)
-    return tf.cast(tf.round(255 - (255 - color) * opacity), tf.uint8)  # on white
+    opacity = tf.where(is_opaque, 1.0, alpha / 65535)
+    is_on_scale = tf.reduce_mean(tf.cast(shares > 2, tf.float32)) <= 0.5
+    with _only_if(is_on_scale, "Most values are far above the range that the model knows."):
+        on_white = 1 - (1 - tf.clip_by_value(shares, 0, 1)) * opacity
+        return tf.cast(tf.round(255 * on_white), tf.uint8)
+
+
+def _within_limit(size: tf.Tensor) -> Any:
+    pixels = tf.reduce_prod(tf.cast(size, tf.int64))
+    return _only_if(pixels <= MOST_PIXELS, f"More than the limit of {MOST_PIXELS:,} pixels.")
+
+
+def _only_if(condition: tf.Tensor, refusal: str) -> Any:
+    return tf.control_dependencies([tf.Assert(condition, [refusal])])
 
 
 def _after(marker: tf.Tensor | bytes, encoded: tf.Tensor) -> tf.Tensor:

@@ -1,24 +1,44 @@
 """What a source holds, before any of it is decoded."""
 
-from collections.abc import Callable, Iterable, Sequence
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from tf_ssl.data.decoding import Encoded
+import numpy as np
 
-
-class Item(NamedTuple):
-    path: str  # or another name, for an image that is no file
-    image: Encoded
-    class_name: str | None
+Encoded = Path | bytes | np.ndarray
 
 
 class Split(NamedTuple):
-    size: int
-    items: Callable[[], Iterable[Item]]
-    sample: Callable[[], Iterable[Item]]  # the same items, in an order whose start is typical
+    """Images that can be fetched by number, in any order."""
+
+    root: str  # what comes before each name in a path
+    origin: str  # the same from any working directory; it names the split's place in the cache
+    names: Sequence[str]
+    class_names: Sequence[str | None]
+    fetch: Callable[[int], Encoded]
+    stamp: Callable[[int], object]  # changes when the image does
+
+    @property
+    def size(self) -> int:
+        return len(self.names)
 
 
 class Source(NamedTuple):
     name: str
     splits: dict[str, Split]  # "train", and perhaps "val" and "test"
     notes: Sequence[str] = ()  # to tell the user
+
+
+def file_stamp(path: Path | str) -> tuple[int, ...]:
+    """A copy can keep a file's size and time of writing, but not its time of change."""
+    try:
+        status = Path(path).stat()
+    except OSError:  # reported when the file is read
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")

@@ -1,27 +1,24 @@
-"""Opens a SOURCE, and decodes it once, in parallel."""
+"""Opens a SOURCE, and reads it into labelled images."""
 
-import concurrent.futures
 import contextlib
-import itertools
-import os
+import dataclasses
 import statistics
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
-from tf_ssl.data import catalogs, folders
-from tf_ssl.data.decoding import FORMATS, UnreadableImage, read_image
+from tf_ssl.data import cache, catalogs, deep, folders
+from tf_ssl.data.decoding import FORMATS, UnreadableImage, has_image_suffix, shorter_side
 from tf_ssl.data.image_set import NO_LABEL, ImageSet
-from tf_ssl.data.listing import Item, Source, Split
+from tf_ssl.data.listing import Source
+from tf_ssl.data.settings import CacheSettings, Ranges
 from tf_ssl.data.store import PixelStore
 from tf_ssl.errors import UsageError
 
 _SAMPLE_SIZE = 15
-_IMAGES_PER_TASK = 16
-_WORKERS = min(os.cpu_count() or 1, 16)
+# A split is refused when both are exceeded.
+_MOST_FAILURES, _LARGEST_FAILING_SHARE = 5, 0.25
 
 
 class Decoded(NamedTuple):
@@ -30,11 +27,12 @@ class Decoded(NamedTuple):
     class_names: list[str]  # those of the training split; empty if it has fewer than two
     unknown_classes: list[str]  # only in other splits, where their images count as unlabelled
     skipped: list[dict[str, str]]  # path, reason
+    ranges: Ranges
+    notes: list[str]  # to tell the user
 
-    @property
-    def only_split(self) -> ImageSet:
-        (images,) = self.splits.values()
-        return images
+
+def is_catalog(name: str) -> bool:
+    return name.startswith((catalogs.DIGITS, catalogs.TFDS_PREFIX))
 
 
 def open_source(name: str) -> Source:
@@ -47,32 +45,25 @@ def open_source(name: str) -> Source:
 
 
 def open_whole(name: str) -> Source:
-    """Lists everything in a source, or one file, as a single split."""
-    if not name.startswith((catalogs.DIGITS, catalogs.TFDS_PREFIX)):
-        return folders.open_whole(name)
-    splits = open_source(name).splits.values()
-
-    def items() -> Iterable[Item]:
-        return itertools.chain.from_iterable(split.items() for split in splits)
-
-    return Source(name, {"all": Split(sum(split.size for split in splits), items, items)})
+    """Lists everything in a source, whatever its layout, or one file."""
+    return open_source(name) if is_catalog(name) else folders.open_whole(name)
 
 
 def open_held_out(name: str) -> Source:
     """Lists a source's first split with labels among test and val, or else its only one."""
     splits = open_source(name).splits
     for split in ("test", "val"):
-        if split in splits and any(item.class_name for item in splits[split].items()):
+        if split in splits and any(splits[split].class_names):
             return Source(name, {split: splits[split]})
     return Source(name, {"train": splits["train"]})
 
 
 def typical_side(source: Source) -> int:
     """Returns the median shorter side of a few training images; refuses fewer than two."""
-    sides: list[int] = []
-    for item in source.splits["train"].sample():
+    train, sides = source.splits["train"], []
+    for row in np.random.default_rng(0).permutation(train.size):
         with contextlib.suppress(UnreadableImage):
-            sides.append(min(read_image(item.image).shape[:2]))
+            sides.append(shorter_side(train.fetch(row)))
         if len(sides) == _SAMPLE_SIZE:
             break
     if len(sides) < 2:
@@ -84,56 +75,95 @@ def typical_side(source: Source) -> int:
 
 
 def decode(
-    source: Source, side: int, scratch: Path, class_names: list[str] | None = None
+    source: Source, side: int, values: Mapping[str, Any], class_names: list[str] | None = None
 ) -> Decoded:
-    """Decodes every split to the shorter side `side`, into a temporary file in `scratch`.
+    """Reads every split at the shorter side `side`.
 
-    Labels index `class_names`, which by default are those of the training split.
+    `values` may hold `CacheSettings` and `Ranges`; a range that it lacks is fitted to the training
+    split. Labels index `class_names`, which by default are those of the training split.
     """
-    read: list[tuple[str, str, str | None]] = []
-    skipped: list[dict[str, str]] = []
+    settings, ranges = CacheSettings.pick(values), Ranges.pick(values)
+    stores, notes = {}, []
+    if "train" in source.splits:
+        stores["train"] = PixelStore(source.splits["train"], side, ranges, settings)
+        fitted = _fitted_ranges(stores["train"], [k for k in deep.KINDS if k not in values])
+        for kind, (black, white) in fitted.items():
+            notes.append(f"Values from {black:g} to {white:g} are black to white (--{kind}).")
+        if ranges != (ranges := dataclasses.replace(ranges, **fitted)):
+            stores.clear()
+    for name, split in source.splits.items():
+        stores[name] = stores.get(name) or PixelStore(split, side, ranges, settings)
 
-    def images(progress: tqdm) -> Iterator[np.ndarray]:
-        for split_name, split in source.splits.items():
-            for item, result in _read_in_parallel(split.items(), side):
-                progress.update()
-                if isinstance(result, str):
-                    skipped.append({"path": item.path, "reason": result})
-                else:
-                    read.append((split_name, item.path, item.class_name))
-                    yield result
+    readable, skipped = {}, list[dict[str, str]]()
+    for name, store in stores.items():
+        failures = store.failures | _out_of_range(store)
+        _refuse_many(failures, store, is_catalog(source.name))
+        readable[name] = np.delete(np.arange(store.split.size), list(failures))
+        root, names = store.split.root, store.split.names
+        skipped += ({"path": root + names[i], "reason": failures[i]} for i in sorted(failures))
+    if not any(map(len, readable.values())):
+        first = " {path}: {reason}.".format(**skipped[0]) if skipped else ""
+        raise UsageError(f"{source.name} has no readable image.{first} Use {', '.join(FORMATS)}.")
 
-    total = sum(split.size for split in source.splits.values())
-    with tqdm(desc="Reading", total=total, unit=" images", leave=False, disable=None) as progress:
-        store = PixelStore(images(progress), side, scratch)
-
-    if not read:
-        raise UsageError(f"{source.name} has no readable image. Use {', '.join(FORMATS)}.")
-    splits, paths, names = np.array(read, object).T
+    classes = {
+        name: [source.splits[name].class_names[i] for i in map(int, rows)]
+        for name, rows in readable.items()
+    }
     if class_names is None:
-        found = sorted(set(names[splits == "train"]) - {None})
+        found = sorted({name for name in classes["train"] if name})
         class_names = found if len(found) > 1 else []
-    index = {name: i for i, name in enumerate(class_names)}
-    labels = np.array([index.get(name, NO_LABEL) for name in names])
-    everything = ImageSet(store, np.arange(len(read)), paths, labels)
-    unknown = sorted(set(names) - {None, *class_names}) if class_names else []
-    by_split = {name: everything[splits == name] for name in source.splits}
-    return Decoded(source.name, by_split, class_names, unknown, skipped)
+    index: dict[str | None, int] = {name: i for i, name in enumerate(class_names)}
+    splits = {
+        name: ImageSet(
+            stores[name], rows, np.array([index.get(c, NO_LABEL) for c in classes[name]], int)
+        )
+        for name, rows in readable.items()
+    }
+    everywhere = {name for each in classes.values() for name in each if name}
+    unknown = sorted(everywhere - set(class_names)) if class_names else []
+    notes += _streaming_notes(sum(store.streamed for store in stores.values()), settings)
+    return Decoded(source.name, splits, class_names, unknown, skipped, ranges, notes)
 
 
-def _read_in_parallel(items: Iterable[Item], side: int) -> Iterator[tuple[Item, np.ndarray | str]]:
-    """Yields each item, in order, with its pixels or the reason why it cannot be read."""
+def _fitted_ranges(store: PixelStore, kinds: list[str]) -> dict[str, Any]:
+    fitted = {}
+    for kind in kinds:
+        rows = (store.records["kind"] == deep.KINDS.index(kind)) & store.records["shape"].any(1)
+        if rows.any():
+            low, high = store.records["low"][rows].min(), store.records["high"][rows].max()
+            fitted[kind] = deep.fitting_range(kind, float(low), float(high))
+    return fitted
 
-    def read(item: Item) -> np.ndarray | str:
-        try:
-            return read_image(item.image, side)
-        except UnreadableImage as error:
-            return str(error)
 
-    remaining = iter(items)
-    # Threads suffice, as Pillow releases the interpreter lock. Rounds keep the queue short.
-    with concurrent.futures.ThreadPoolExecutor(_WORKERS) as pool:
-        while work := list(itertools.islice(remaining, 4 * _WORKERS * _IMAGES_PER_TASK)):
-            tasks = [work[i : i + _IMAGES_PER_TASK] for i in range(0, len(work), _IMAGES_PER_TASK)]
-            results = pool.map(lambda task: [read(item) for item in task], tasks)
-            yield from zip(work, itertools.chain.from_iterable(results), strict=True)
+def _out_of_range(store: PixelStore) -> dict[int, str]:
+    """Finds images on another scale than the run's, which would come out blank."""
+    failures: dict[Any, str] = {}
+    for number, kind in enumerate(deep.KINDS):
+        black, white = getattr(store.ranges, kind)
+        far = (store.records["kind"] == number) & (store.records["median"] > 2 * white - black)
+        reason = f"most values are far above the run's range of {black:g} to {white:g}"
+        failures |= dict.fromkeys(np.flatnonzero(far & store.records["shape"].any(1)), reason)
+    return failures
+
+
+def _refuse_many(failures: Mapping[int, str], store: PixelStore, all_are_images: bool) -> None:
+    """Files that do not claim to be images, such as annotations, do not count."""
+    split = store.split
+    rows = [row for row in failures if all_are_images or has_image_suffix(split.names[row])]
+    total = split.size - len(failures) + len(rows)
+    if len(rows) > max(_MOST_FAILURES, _LARGEST_FAILING_SHARE * total):
+        raise UsageError(
+            f"{len(rows):,} of the {total:,} images in {split.root or '.'} cannot be read, such as "
+            f"{split.names[rows[0]]}: {failures[rows[0]]}. Check that they were copied whole, or "
+            "move them away."
+        )
+
+
+def _streaming_notes(streamed: int, settings: CacheSettings) -> list[str]:
+    if not (streamed and settings.cache_gb):
+        return []
+    cause = "has no room (--cache_gb)" if cache.is_usable(settings) else "cannot be written to"
+    return [
+        f"{streamed:,} images are decoded each time they are used, as the cache in "
+        f"{cache.folder(settings)} {cause}."
+    ]

@@ -4,8 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tf_ssl.data import copies
+from tf_ssl.data.groups import ALONE, Groups
 from tf_ssl.data.image_set import NO_LABEL, ImageSet
 from tf_ssl.data.sources import Decoded
+from tf_ssl.errors import UsageError
 
 _MOST_HELD_OUT = 5000
 
@@ -15,34 +18,68 @@ class Parts(NamedTuple):
     validation: ImageSet  # labelled; may be empty
     test: ImageSet  # likewise
     copies: int  # of training images, left out of the two
+    related: int  # to training images by their group, and left out too
+    only_copies: bool  # are there for the final score
+    notes: list[str]  # to tell the user
 
     def describe_scored(self, count: int) -> str:
         """Names `count` images of the final score: test if there are any, else validation."""
-        is_leak = not (self.test or self.validation).without(self.train)
-        kind = "copies of training" if is_leak else "test" if self.test else "held-out"
+        kind = "copies of training" if self.only_copies else "test" if self.test else "held-out"
         return f"{count:,} {kind} images"
 
 
-def partition(data: Decoded, share: float, seed: int, *, needs_validation: bool = False) -> Parts:
+def partition(
+    data: Decoded, share: float, seed: int, groups: Groups, *, needs_validation: bool = False
+) -> Parts:
     """Returns the source's own splits; if those leave nothing to score on, holds out `share`."""
-    train = data.splits["train"]
-    validation, test = (data.splits.get(name, train[:0]).labeled() for name in ("val", "test"))
-    if not validation and (needs_validation or not test):
-        train, validation = hold_out(train, share, seed)
-    # If nothing else is left the copies stay, and the score says what it rests on.
-    clean = [images.without(train) or images for images in (validation, test)]
-    return Parts(train, clean[0], clean[1], len(validation) + len(test) - sum(map(len, clean)))
+    train, notes = data.splits["train"], list[str]()
+    held = {name: data.splits.get(name, train[:0]).labeled() for name in ("val", "test")}
+    related = copied = 0
+    for name, images in held.items():
+        shares_a_group = groups.among(images, train)
+        if images and shares_a_group.all():
+            problem = f"Every image in {name}/ has the group of a training image"
+            if not groups.is_guess:
+                raise UsageError(f"{problem}. Move whole groups there, or remove the folder.")
+            notes.append(f"{problem}, if subfolders are groups. If so, the score is too high.")
+        else:
+            held[name], related = images[~shares_a_group], related + int(shares_a_group.sum())
+    if not held["val"] and (needs_validation or not held["test"]):
+        train, held["val"], said = _hold_out_groups(train, share, seed, groups)
+        notes += said
+
+    only_copies = False
+    for name, images in held.items():
+        is_copy = copies.among(images, train)
+        only_copies = bool(is_copy.all()) if images else only_copies
+        if not is_copy.all():  # otherwise they stay, and the score says what it rests on
+            held[name], copied = images[~is_copy], copied + int(is_copy.sum())
+    validation = apart_from(held["val"], held["test"], groups) or held["val"]
+    return Parts(train, validation, held["test"], copied, related, only_copies, notes)
 
 
-def hold_out(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, ImageSet]:
-    """Splits off `share` of each class: at least one image, and never its only one."""
+def apart_from(images: ImageSet, others: ImageSet, groups: Groups) -> ImageSet:
+    """Leaves out the images of which `others` has a copy, or a member of the same group."""
+    shares_a_group = groups.among(images, others)
+    if not (groups.is_guess and shares_a_group.all()):
+        images = images[~shares_a_group]
+    return images[~copies.among(images, others)]
+
+
+def hold_out(
+    images: ImageSet, share: float, seed: int, group_of: np.ndarray | None = None
+) -> tuple[ImageSet, ImageSet]:
+    """Splits off about `share` of each class: at least one image or group, and never all."""
     labeled = images.labels != NO_LABEL
     share = min(share, _MOST_HELD_OUT / max(labeled.sum(), 1))
     counts = np.bincount(images.labels[labeled], minlength=1)
     quota = np.minimum(np.maximum(np.round(share * counts), 1), counts - 1)
-    ranks = rank_in_class(images.labels, np.random.default_rng(seed))
-    held = labeled & (ranks < quota[images.labels])
-    return images[~held], images[held]
+    rng = np.random.default_rng(seed)
+    if group_of is None:
+        held = labeled & (rank_in_class(images.labels, rng) < quota[images.labels])
+    else:
+        held = _whole_groups(images.labels, group_of, counts, quota, rng)
+    return images[~held], images[held].labeled()
 
 
 def per_class(images: ImageSet, count: int, seed: int) -> ImageSet:
@@ -56,3 +93,59 @@ def rank_in_class(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     ranks = np.empty(len(labels), int)
     ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
     return ranks
+
+
+def _hold_out_groups(
+    images: ImageSet, share: float, seed: int, groups: Groups
+) -> tuple[ImageSet, ImageSet, list[str]]:
+    """Holds out whole groups. Subfolders that are too few for that are taken for no groups."""
+    plain = hold_out(images, share, seed)
+    group_of = groups.of(images) if plain[1] else np.array([ALONE])
+    if (group_of == ALONE).all():
+        if plain[1] and groups.is_by_folder:
+            raise UsageError("--group_by=folder needs subfolders inside the class folders.")
+        return *plain, []
+    train, held = hold_out(images, share, seed, group_of)
+    unscored = len(np.setdiff1d(plain[1].labels, held.labels))
+    if not groups.is_guess:
+        if not held:
+            raise UsageError("--group_by leaves each class one group, so none can be held out.")
+        return train, held, [f"{unscored:,} classes have one group, and no score."] * bool(unscored)
+    if 2 * unscored > len(np.unique(plain[1].labels)):
+        return *plain, []
+    note = "Subfolders of the classes are held out whole; --group_by=none turns that off."
+    return train, held, [note, *[f"{unscored:,} classes have one, and no score."] * bool(unscored)]
+
+
+def _whole_groups(
+    labels: np.ndarray,
+    group_of: np.ndarray,
+    counts: np.ndarray,
+    quota: np.ndarray,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Takes, in random order, the groups that bring the classes closer to their quota."""
+    singles = group_of.max() + 1 + np.arange(len(labels))
+    group_of = np.unique(np.where(group_of == ALONE, singles, group_of), return_inverse=True)[1]
+    members = np.argsort(group_of, kind="stable")
+    bounds = np.concatenate([[0], np.bincount(group_of).cumsum()])
+    taken, held = np.zeros(len(bounds) - 1, bool), np.zeros_like(counts)
+
+    def take(group: int, only_if_closer: bool) -> None:
+        own = labels[members[bounds[group] : bounds[group + 1]]]
+        classes, added = np.unique(own[own != NO_LABEL], return_counts=True)
+        before, wanted = held[classes], quota[classes]
+        is_closer = np.abs(before + added - wanted).sum() < np.abs(before - wanted).sum()
+        helps = is_closer if only_if_closer else (before == 0).any()
+        if helps and (before + added < counts[classes]).all():
+            taken[group], held[classes] = True, before + added
+
+    for group in rng.permutation(len(taken)):
+        if (held >= quota).all():
+            break
+        take(group, only_if_closer=True)
+    # A class whose groups are all too large for its quota gives up its smallest.
+    lacking = np.unique(group_of[(labels != NO_LABEL) & (held[labels] == 0)])
+    for group in lacking[np.argsort(np.diff(bounds)[lacking], kind="stable")]:
+        take(group, only_if_closer=False)
+    return taken[group_of]

@@ -1,49 +1,114 @@
-"""Decoded images in a temporary file, so that memory does not grow with their number."""
+"""Serves the pixels of a split: from the cache, or decoded anew where they did not fit in it."""
 
-import array
-import hashlib
-import tempfile
-from collections.abc import Iterable
-from pathlib import Path
+import concurrent.futures
+import os
+from collections.abc import Iterator
 
 import numpy as np
+import PIL
+from PIL import Image
+from tqdm import tqdm
 
+import tf_ssl
+from tf_ssl.data import cache
+from tf_ssl.data.decoding import Picture, UnreadableImage, read_image
+from tf_ssl.data.listing import Split, digest
+from tf_ssl.data.settings import CacheSettings, Ranges
 from tf_ssl.errors import UsageError
+
+_IMAGES_PER_TASK = 16
+_THREADS = min(os.cpu_count() or 1, 32)
+# Threads suffice, as Pillow releases the interpreter lock.
+_POOL = concurrent.futures.ThreadPoolExecutor(_THREADS)
 
 
 class PixelStore:
-    """Images whose shorter side is `side`, read back as squares."""
+    """The images of `split` at the shorter side `side`, read back as squares.
 
-    def __init__(self, images: Iterable[np.ndarray], side: int, folder: Path) -> None:
-        sizes = array.array("q")
-        digests = bytearray()
+    Making it reads every file that the cache does not know, so `records` and `failures` are whole.
+    """
+
+    def __init__(self, split: Split, side: int, ranges: Ranges, settings: CacheSettings) -> None:
+        self.split, self.side, self.ranges = split, side, ranges
+        self.failures: dict[int, str] = {}  # the reason, by row
+        stamps = (ascii((name, split.stamp(row))).encode() for row, name in enumerate(split.names))
+        key = (split.origin, side, ranges, tf_ssl.__version__, PIL.__version__)
         try:
-            with tempfile.TemporaryFile(dir=folder) as file:  # nameless: no crash leaves it behind
-                for image in images:
-                    file.write(content := image.tobytes())
-                    digests += hashlib.blake2b(content, digest_size=8).digest()
-                    sizes.extend(image.shape[:2])
-                file.flush()
-                self._pixels = np.asarray(np.memmap(file, np.uint8, "r") if sizes else [])
+            with cache.open_entry(key, np.fromiter(map(digest, stamps), "<u8"), settings) as entry:
+                self.records = entry.records
+                for row, picture in self._survey(entry.to_read()):
+                    if isinstance(picture, str):
+                        self.failures[row] = picture
+                    else:
+                        self._describe(row, picture)
+                        entry.keep(row, picture.pixels)
+                self._pixels = entry.pixels()
         except OSError as error:
             raise UsageError(
-                f"Cannot keep the decoded images in {folder}: {error.strerror}. "
-                "Put --run_dir on a disk with room, or lower --image_size."
+                f"Cannot keep decoded images in {cache.folder(settings)}: {error.strerror}. "
+                "Give another --cache_dir, or a lower --cache_gb."
             ) from error
-        self.side = side
-        self.digests = np.frombuffer(digests, "<u8")  # equal for equal pixels
-        self._sizes = np.array(sizes).reshape(-1, 2)
-        self._starts = np.concatenate([[0], np.cumsum(3 * self._sizes.prod(axis=1))])
-        self._all_square = bool((self._sizes == side).all())
+        kept = self.records["start"] != cache.NOT_KEPT
+        self.streamed = split.size - len(self.failures) - int(kept.sum())
+        self._all_square = self._pixels.size % (3 * side**2) == 0 and bool(
+            (self.records["shape"][kept] == side).all()
+            and not (self.records["start"][kept] % (3 * side**2)).any()
+        )
 
     def squares(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
         """Returns [B, side, side, 3], cut at `places` in [0, 1) along each longer side."""
-        side = self.side
-        if self._all_square:
-            return self._pixels.reshape(-1, side, side, 3)[rows]
-        corners = (places[:, None] * (self._sizes[rows] - side + 1)).astype(int)
+        side, records = self.side, self.records[rows]
+        starts, missing = records["start"], records["start"] == cache.NOT_KEPT
+        if self._all_square and not missing.any():
+            return self._pixels.reshape(-1, side, side, 3)[starts // (3 * side**2)]
+        decoded = _POOL.map(self._read_again, rows[missing])
+        corners = (places[:, None] * (records["shape"] - side + 1)).astype(int)
         squares = np.empty((len(rows), side, side, 3), np.uint8)
-        for square, row, (top, left) in zip(squares, rows, corners, strict=True):
-            flat = self._pixels[self._starts[row] : self._starts[row + 1]]
-            square[:] = flat.reshape(*self._sizes[row], 3)[top : top + side, left : left + side]
+        ends = starts + cache.byte_counts(records)
+        for i, (top, left) in enumerate(corners):
+            pixels = next(decoded) if missing[i] else self._pixels[starts[i] : ends[i]]
+            squares[i] = pixels.reshape(*records["shape"][i], 3)[top:, left:][:side, :side]
         return squares
+
+    def _read(self, row: int) -> Picture | str:
+        try:
+            return read_image(self.split.fetch(row), self.side, self.ranges)
+        except (UnreadableImage, OSError) as error:
+            return str(error)
+
+    def _read_again(self, row: int) -> np.ndarray:
+        picture = self._read(row)
+        if isinstance(picture, Picture):
+            if digest(picture.pixels.tobytes()) == self.records["digest"][row]:
+                return picture.pixels
+            picture = "it shows something else"
+        raise UsageError(
+            f"{self.split.root}{self.split.names[row]} changed while it was in use: {picture}. "
+            "Put it back, and run the command again."
+        )
+
+    def _survey(self, rows: np.ndarray) -> Iterator[tuple[int, Picture | str]]:
+        """Yields each row, in order, with its picture or the reason why it cannot be read."""
+        per_round = 4 * _THREADS * _IMAGES_PER_TASK  # rounds keep the queue short
+        bar = tqdm(desc="Reading", total=len(rows), unit=" images", leave=False, disable=None)
+        with bar:
+            for start in range(0, len(rows), per_round):
+                work = rows[start : start + per_round].tolist()
+                tasks = np.array_split(work, -(-len(work) // _IMAGES_PER_TASK))
+                results = _POOL.map(lambda task: [self._read(row) for row in task], tasks)
+                yield from zip(work, (each for part in results for each in part), strict=True)
+                bar.update(len(work))
+
+    def _describe(self, row: int, picture: Picture) -> None:
+        pixels, side = picture.pixels, self.side
+        top, left = ((length - side) // 2 for length in pixels.shape[:2])
+        gray = Image.fromarray(pixels).convert("L")
+        thumbnail = gray.resize((4, 4), Image.Resampling.BOX, (left, top, left + side, top + side))
+        self.records[row] = (
+            self.records["stamp"][row],
+            cache.NOT_KEPT,
+            pixels.shape[:2],
+            digest(pixels.tobytes()),
+            np.frombuffer(thumbnail.tobytes(), np.uint8),
+            *(picture.extent or (-1, 0, 0, 0)),
+        )

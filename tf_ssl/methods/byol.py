@@ -122,6 +122,8 @@ class TargetEMA(keras.callbacks.Callback):
     0.998
     """
 
+    remembered = ("_last_update",)  # by checkpoints
+
     def __init__(
         self, decay: float = BYOLSettings.target_decay, total_steps: float | None = None
     ) -> None:

@@ -159,7 +159,7 @@ class Classifier(Method):
 
         def export(filepath: Path | str, format: str = "tf_saved_model", **options: Any) -> None:
             if format == "tf_saved_model" and set(options) <= {"verbose"}:
-                serving.export_classifier(inner, self.class_names, filepath)
+                serving.export_classifier(inner, self.class_names, filepath, serving.InputRule())
             else:
                 keras.Model.export(model, filepath, format, **options)
 

@@ -19,6 +19,15 @@ def all_sum(local: tf.Tensor) -> tf.Tensor:
     return with_gradient(local, tf.stop_gradient(_sum(local)))
 
 
+def on_first_replica(total: tf.Tensor) -> tf.Tensor:
+    """Gives one replica `total` and the others 0, so that Keras's own sum changes nothing.
+
+    An overflow still shows on every replica, as NaN.
+    """
+    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+    return total * tf.cast(tf.equal(replica, 0), total.dtype)
+
+
 def _sum(local: tf.Tensor) -> tf.Tensor:
     def merge(strategy: tf.distribute.Strategy, values: Any) -> Any:
         return strategy.extended.batch_reduce_to("SUM", [(values, values)])[0]

@@ -1,5 +1,6 @@
 """What every method shares: taking an encoder, taking data, and drawing random numbers."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -11,8 +12,8 @@ from tf_ssl.augment.layer import Augmentation
 from tf_ssl.networks import encoders
 
 if keras.backend.backend() == "tensorflow":  # the objectives run on other backends; `fit` does not
-    from tf_ssl.data import batching, user_input
-    from tf_ssl.methods import replicas
+    from tf_ssl.methods import feeding, replicas, workers
+    from tf_ssl.methods.resume import Resume
 
 DEFAULT_BATCH_SIZE = 128
 
@@ -88,9 +89,12 @@ class Method(keras.Model):
 
     @property
     def batches_per_update(self) -> int:
+        batches = 1
         optimizer: Any = getattr(self, "optimizer", None)
-        optimizer = getattr(optimizer, "inner_optimizer", optimizer)  # under loss scaling
-        return getattr(optimizer, "gradient_accumulation_steps", None) or 1
+        while optimizer is not None:  # one may wrap another
+            batches *= getattr(optimizer, "batches", optimizer.gradient_accumulation_steps or 1)
+            optimizer = getattr(optimizer, "inner_optimizer", None)
+        return batches
 
     def pixels(self, images: Tensor) -> Tensor:
         """Returns float32 images with as many channels as the encoder takes."""
@@ -152,38 +156,48 @@ class Method(keras.Model):
         """Trains as `keras.Model.fit` does, on arrays or a `tf.data.Dataset` of pixels 0-255."""
         self._check_can_fit(kwargs)
         batch_size = batch_size or DEFAULT_BATCH_SIZE
-        if not user_input.is_dataset(x):
-            x, y = user_input.arrays(x, y, self.needs_labels)
-            if validation_split and validation_data is None:
-                cut = int(len(x) * (1 - validation_split))
-                validation_data = (x[cut:], None if y is None else y[cut:])
-                x, y, validation_split = x[:cut], None if y is None else y[:cut], 0.0
-            batch_size = min(batch_size, len(x))
-            kwargs["steps_per_epoch"] = kwargs.get("steps_per_epoch") or len(x) // batch_size
-            x, y = self._shuffled(x, y, batch_size, shuffle), None
-        dataset = self._batches(x, y, batch_size, training=True)
-        validation_size = kwargs.pop("validation_batch_size", None) or batch_size
+        if validation_split and validation_data is None:
+            (x, y), validation_data = feeding.split_off(x, y, validation_split)
+        feed = feeding.TrainingFeed(self, x, y, batch_size, shuffle)
+        validation_size = kwargs.pop("validation_batch_size", None) or feed.batch_size
         if validation_data is not None:
             images, labels, _ = keras.utils.unpack_x_y_sample_weight(validation_data)
-            validation_data = self._batches(images, labels, validation_size)
-        return super().fit(
-            dataset,
-            epochs=epochs,
-            verbose=verbose,
-            callbacks=self.required_callbacks(keras.tree.flatten(callbacks or [])),
-            validation_split=validation_split,
-            validation_data=validation_data,
-            shuffle=False,
-            **kwargs,
-        )
+            validation_data = feeding.checked(self, images, labels, validation_size)
+        callbacks = self.required_callbacks(keras.tree.flatten(callbacks or []))
+        callbacks.sort(key=lambda callback: isinstance(callback, Resume))  # it saves the others
+        resume = callbacks[-1] if callbacks and isinstance(callbacks[-1], Resume) else None
+        steps = kwargs.pop("steps_per_epoch", None) or feed.steps_per_epoch(count=bool(resume))
+
+        with contextlib.ExitStack() as stack:
+            if resume:
+                arguments = {"epochs": epochs, "initial_epoch": kwargs.get("initial_epoch", 0)}
+                arguments |= {"steps_per_epoch": steps, **feed.description()}
+                stack.enter_context(resume.around_fit(self, callbacks, arguments))
+                kwargs["initial_epoch"] = resume.epoch
+            return super().fit(
+                feed.dataset(resume.batches_done if resume else None),
+                epochs=epochs,
+                verbose=verbose,
+                callbacks=callbacks,
+                validation_data=validation_data,
+                shuffle=False,
+                steps_per_epoch=steps,
+                **kwargs,
+            )
 
     def evaluate(
         self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any
     ) -> Any:
         """Evaluates as `keras.Model.evaluate` does, on the kinds of data that `fit` takes."""
         if not kwargs.get("_use_cached_eval_dataset"):  # `fit` has prepared its validation data
-            x = self._batches(x, y, batch_size or DEFAULT_BATCH_SIZE)
+            x = feeding.checked(self, x, y, batch_size or DEFAULT_BATCH_SIZE)
         return super().evaluate(x, None, None, *args, **kwargs)
+
+    def build_optimizer(self) -> None:
+        optimizer = getattr(self, "optimizer", None)
+        if optimizer is not None and not optimizer.built:
+            with self.distribute_strategy.scope():
+                optimizer.build(self.trainable_variables)
 
     def get_config(self) -> dict[str, Any]:
         config = {"name": self.name, "dtype": self.dtype_policy.name, "seed": self.seed}
@@ -193,35 +207,17 @@ class Method(keras.Model):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
 
-    def _shuffled(self, images: Any, labels: Any, batch_size: int, shuffle: bool) -> Any:
-        if batch_size < 2:
-            raise ValueError("Batch norm needs batches of at least 2 images. Received: 1.")
-        return batching.endless_batches(
-            lambda indices, _: images[indices],
-            len(images),
-            labels,
-            batch_size,
-            seed=self.seed,
-            first_step=int(self.step.numpy()),
-            shuffle=shuffle,
-        )
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Keras's own averages a batch over the replicas, which several workers cannot do."""
+        self.build_optimizer()
 
-    def _batches(self, x: Any, y: Any, batch_size: int, training: bool = False) -> Any:
-        """Returns the data in the form that the steps take, and builds the model for it."""
-        if not user_input.is_dataset(x):
-            x = batching.one_pass(*user_input.arrays(x, y, self.needs_labels), batch_size)
-        elif y is not None:
-            raise ValueError("A dataset carries its own labels, so `y` must be None.")
-        strategy = self.distribute_strategy
-        x = user_input.standardize(x, self.num_classes, batch_size, strategy.num_replicas_in_sync)
-        images = user_input.first_batch(x)[0]
-        with strategy.scope():
-            self.build(images.shape)
-        if images.shape[-1] > self.image_shape[2]:
-            raise ValueError("The encoder takes gray images, [B, H, W, 1]. Received: RGB images.")
-        if training:
-            self.inspect(images)
-        return x
+    def _make_function(self, step_function: Callable[[Any], Any]) -> Any:
+        if workers.count(self.distribute_strategy) == 1:
+            return super()._make_function(step_function)
+        # Keras averages the workers' logs along an axis, which plain numbers lack.
+        return super()._make_function(
+            lambda data: {name: value[None] for name, value in step_function(data).items()}
+        )
 
     def _check_can_fit(self, arguments: dict[str, Any]) -> None:
         for name in ("sample_weight", "class_weight"):
@@ -229,9 +225,10 @@ class Method(keras.Model):
                 raise ValueError(f"{type(self).__name__} does not take `{name}`. Leave it out.")
         if not self.compiled:
             raise ValueError("Call `compile(optimizer=...)` before `fit`.")
-        joins_batches = self.batches_per_update > 1 or self.steps_per_execution > 1
+        optimizer: Any = getattr(self.optimizer, "inner_optimizer", self.optimizer)
+        joins_batches = optimizer.gradient_accumulation_steps or self.steps_per_execution > 1
         if joins_batches and self.distribute_strategy.num_replicas_in_sync > 1:
             raise ValueError(
-                "Keras cannot run `gradient_accumulation_steps` or `steps_per_execution` "
-                "on several replicas. Leave them out, or train on one device."
+                "Keras cannot run `gradient_accumulation_steps` or `steps_per_execution` on "
+                "several replicas. Leave them out; `tf_ssl.Accumulate` can replace the first."
             )

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_ssl.methods.batch_norm import training_batch_norm
-from tf_ssl.methods.collectives import all_sum
+from tf_ssl.methods.collectives import all_sum, on_first_replica
 
 
 def uniform_draws(images: tf.Tensor, count: int, key: tuple[int, tf.Tensor]) -> tf.Tensor:
@@ -52,7 +52,10 @@ def descend(model: keras.Model, objective: Callable[[], Any]) -> Any:
         scaled_loss = optimizer.scale_loss(tf.reduce_mean(loss_b) / context.num_replicas_in_sync)
     gradients = tape.gradient(scaled_loss, weights)
     if context.num_replicas_in_sync > 1 and _inspects_gradients(optimizer):
-        gradients = [_total_on_first_replica(gradient) for gradient in gradients]
+        gradients = [
+            None if each is None else on_first_replica(all_sum(tf.convert_to_tensor(each)))
+            for each in gradients
+        ]
     optimizer.apply(gradients, weights)
     return (loss_b, result[1]) if isinstance(result, tuple) else loss_b
 
@@ -67,12 +70,3 @@ def _inspects_gradients(optimizer: keras.Optimizer) -> bool:
     """Keras clips, and looks for overflow, before it sums gradients over replicas."""
     scales_loss = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     return scales_loss or any((optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue))
-
-
-def _total_on_first_replica(gradient: tf.Tensor | None) -> tf.Tensor | None:
-    """Gives one replica the sum and the others 0, so that Keras's own sum changes nothing."""
-    if gradient is None:
-        return None
-    total = all_sum(tf.convert_to_tensor(gradient))
-    is_first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
-    return tf.where(is_first, total, tf.zeros_like(total))

@@ -2,22 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from tf_ssl.data import in_graph
+from tf_ssl.data.settings import Range, Ranges
 
 Outputs = dict[str, tf.Tensor]
 
 
-def export_encoder(encoder: keras.Model, path: Path | str, centre_crop: float = 1.0) -> None:
-    _write(encoder, lambda pixels: {"embedding": encoder(pixels)}, "embedding", path, centre_crop)
+class InputRule(NamedTuple):
+    """What a run did to its images, beyond bringing them to the model's size."""
+
+    centre_crop: float = 1.0
+    integer_range: Range = Ranges.integer_range
+
+
+def export_encoder(encoder: keras.Model, path: Path | str, rule: InputRule) -> None:
+    _write(encoder, lambda pixels: {"embedding": encoder(pixels)}, "embedding", path, rule)
 
 
 def export_classifier(
-    model: keras.Model, class_names: Sequence[str], path: Path | str, centre_crop: float = 1.0
+    model: keras.Model, class_names: Sequence[str], path: Path | str, rule: InputRule
 ) -> None:
     """`model` maps pixels to (features, logits)."""
     # A folder's name need not be valid UTF-8.
@@ -28,7 +36,7 @@ def export_classifier(
         label = tf.gather(tf.constant(names), tf.argmax(logits, axis=1))
         return {"embedding": features, "probabilities": tf.nn.softmax(logits), "label": label}
 
-    _write(model, outputs, "probabilities", path, centre_crop)
+    _write(model, outputs, "probabilities", path, rule)
 
 
 def _write(
@@ -36,12 +44,12 @@ def _write(
     outputs: Callable[[tf.Tensor], Outputs],
     main_output: str,
     path: Path | str,
-    centre_crop: float,
+    rule: InputRule,
 ) -> None:
     shape = tuple(model.input_shape[1:])
 
     def fitted(images: tf.Tensor) -> tf.Tensor:
-        pixels = in_graph.centre(images, shape[:2], centre_crop)
+        pixels = in_graph.centre(images, shape[:2], rule.centre_crop)
         return pixels if shape[2] == 3 else tf.image.rgb_to_grayscale(pixels)
 
     def serving_default(images: tf.Tensor) -> Outputs:
@@ -49,7 +57,7 @@ def _write(
 
     def from_bytes(encoded: tf.Tensor) -> Outputs:
         def read(file: tf.Tensor) -> tf.Tensor:
-            return fitted(in_graph.decode(file)[None])[0]
+            return fitted(in_graph.decode(file, rule.integer_range)[None])[0]
 
         return outputs(tf.map_fn(read, encoded, fn_output_signature=tf.TensorSpec(shape)))
 

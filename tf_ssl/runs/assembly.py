@@ -8,8 +8,11 @@ import keras
 
 from tf_ssl import optimizers
 from tf_ssl.errors import UsageError
+from tf_ssl.methods.accumulation import Accumulate
+from tf_ssl.methods.checkpoint_files import CheckpointFiles, numbered
 from tf_ssl.networks import catalog, encoders
 from tf_ssl.networks.resnet import resnet
+from tf_ssl.runs import directory, export
 from tf_ssl.runs.settings import OptimizerSettings, is_file
 
 # The first gradients of a new network are mostly noise, however short the run is.
@@ -20,7 +23,10 @@ def encoder(values: Mapping[str, Any], any_size: bool) -> keras.Model:
     """Returns a new ResNet, or the model in a `.keras` file."""
     name, size = values["encoder"], values["image_size"]
     if is_file(name):
-        return _load(name)
+        loaded = load_encoder(name)
+        # Loading draws seeds, and the heads must start the same from a run's copy of the file.
+        keras.utils.set_random_seed(values["seed"])
+        return loaded
     return resnet(
         name,
         None if any_size else size,
@@ -32,7 +38,7 @@ def encoder(values: Mapping[str, Any], any_size: bool) -> keras.Model:
 
 def fixed_size(name: str) -> int | None:
     """Returns the input side that the encoder insists on, if any."""
-    return _load(name).input_shape[1] if is_file(name) else None
+    return load_encoder(name).input_shape[1] if is_file(name) else None
 
 
 def optimizer(settings: OptimizerSettings, steps: int, precision: str) -> keras.Optimizer:
@@ -47,12 +53,19 @@ def optimizer(settings: OptimizerSettings, steps: int, precision: str) -> keras.
     made = kind[settings.optimizer](rate, weight_decay=settings.weight_decay)
     if settings.optimizer == "adamw":
         made.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
-    return keras.optimizers.LossScaleOptimizer(made) if precision == "mixed_float16" else made
+    if precision == "mixed_float16":
+        made = keras.optimizers.LossScaleOptimizer(made)
+    return Accumulate(made, settings.accumulate) if settings.accumulate > 1 else made
 
 
-def _load(name: str) -> keras.Model:
+def load_encoder(name: str) -> keras.Model:
+    """Returns the model in a file. For a run's `encoder.keras`, the run need not be finished."""
+    path = Path(name).expanduser()
+    config = directory.read_config(path.parent) if path.name == "encoder.keras" else None
+    if config and not directory.read_summary(path.parent):
+        return _encoder_so_far(path.parent, config)
     try:
-        model = keras.saving.load_model(Path(name).expanduser(), compile=False, safe_mode=True)
+        model = keras.saving.load_model(path, compile=False, safe_mode=True)
         shape = encoders.declared_shape(model) or (None, None, 3)
         if shape[0] != shape[1] or shape[2] != 3:
             raise ValueError(f"it takes images of shape {shape}, not square RGB ones")
@@ -66,3 +79,15 @@ def _load(name: str) -> keras.Model:
     for layer in encoders.all_layers(model):
         layer.dtype_policy = "float32"  # --precision decides, and only for training
     return model
+
+
+def _encoder_so_far(run_dir: Path, config: Mapping[str, Any]) -> keras.Model:
+    checkpoint = CheckpointFiles(run_dir / "checkpoints").newest()
+    if checkpoint is None:
+        raise UsageError(f"{run_dir} has no checkpoint yet. Give another --encoder.")
+    if is_file(config["encoder"]):
+        config = {**config, "encoder": str(run_dir / directory.START_ENCODER)}
+    model = encoder(config, any_size=False)
+    for variable, value in zip(model.variables, numbered(checkpoint, "encoder"), strict=True):
+        variable.assign(value)
+    return export.at_size(model, config["image_size"])

@@ -10,6 +10,7 @@ from tf_ssl.augment import transform_sets, transforms
 from tf_ssl.augment.settings import AugmentSettings, ViewSettings
 from tf_ssl.augment.supervised import Augment
 from tf_ssl.data import splits
+from tf_ssl.data.groups import Groups
 from tf_ssl.data.sources import Decoded
 from tf_ssl.errors import UsageError
 from tf_ssl.methods.table import METHODS
@@ -17,7 +18,7 @@ from tf_ssl.networks.catalog import NORMALIZATIONS
 from tf_ssl.runs import assembly, defaults
 from tf_ssl.runs.classifier_judge import ClassifierJudge
 from tf_ssl.runs.defaults import Values
-from tf_ssl.runs.log import say
+from tf_ssl.runs.messages import say
 
 _HELD_OUT = 0.1
 
@@ -33,7 +34,8 @@ class Classification:
                 "--method=byol."
             )
         seed, share = values["split_seed"], values.get("held_out", _HELD_OUT)
-        parts = splits.partition(data, share, seed, needs_validation=True)
+        groups = Groups(values["group_by"], data.class_names)
+        parts = splits.partition(data, share, seed, groups, needs_validation=True)
         if not parts.validation:
             raise UsageError(
                 f"Every class in {data.name} has one image, so none can be held out for "
@@ -48,11 +50,7 @@ class Classification:
                 say(f"{short:,} classes have fewer than {limit:,} images left to train on.")
 
         self.parts, self.class_names = parts, data.class_names
-        self.copies, self.scored_on = (
-            parts.copies,
-            parts.describe_scored(len(parts.test or parts.validation)),
-        )
-        self.skipped: list[dict[str, str]] = []
+        self.scored_on = parts.describe_scored(len(parts.test or parts.validation))
         self.settled: dict[str, Any] = {"held_out": share}
         if "transforms" in values:
             self.settled["transforms"] = self._distinct(values["transforms"])

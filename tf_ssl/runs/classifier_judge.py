@@ -33,6 +33,8 @@ class _Result(NamedTuple):
 class ClassifierJudge:
     """A `Judge`. Test images are scored at the start and the end, and choose nothing."""
 
+    remembered = ("_best_accuracy", "_best_weights")  # by checkpoints
+
     def __init__(
         self,
         model: Classifier,
@@ -48,43 +50,44 @@ class ClassifierJudge:
         self._frozen = Frozen(self._predict, values["image_size"], values["centre_crop"])
         self._features = Frozen(model.encoder, values["image_size"], values["centre_crop"])
 
-        self._kept = self._score(self._validation)
-        self._kept_step, self._kept_weights = 0, None
-        self.before = self._kept.scores(self._kept.best_head())
-        self._start = self._score(self._final) if parts.test else self._kept
+        self._best_accuracy, self._best_weights = 0.0, list[np.ndarray]()
+        self._latest = self._score(self._validation)
+        self.before = self._latest.scores(self._latest.best_head())
+        self._start = self._score(self._final) if parts.test else self._latest
         batches = (augment(self._sample[i::4].centres()) for i in range(min(4, len(train))))
         with scoring.statistics_of(batches, model.encoder):
             self._start_with_statistics = self._score(self._final)
 
     def progress(self) -> Scores:
-        result = self._score(self._validation)
-        scores = result.scores(result.best_head())
-        kept_accuracy = self._kept.hits[self._kept.best_head()].mean()
-        if self._kept_weights is None or scores.values["accuracy"] >= kept_accuracy:
-            self._kept, self._kept_step = result, int(self._model.step.numpy())
-            self._kept_weights = self._model.get_weights() if self._values["keep_best"] else None
+        self._latest = self._score(self._validation)
+        scores = self._latest.scores(self._latest.best_head())
+        if self._values["keep_best"] and scores.values["accuracy"] >= self._best_accuracy:
+            self._best_accuracy = scores.values["accuracy"]
+            self._best_weights = self._model.get_weights()
         return scores
 
     def conclude(self) -> dict[str, Any]:
-        if self._kept_weights is not None:
-            self._model.set_weights(self._kept_weights)
-        self._head = head = self._kept.best_head()
-        final = self._kept if self._final is self._validation else self._score(self._final)
+        kept = self._latest
+        if self._best_weights:
+            self._model.set_weights(self._best_weights)
+            kept = self._score(self._validation)
+        self._head = head = kept.best_head()
+        final = kept if self._final is self._validation else self._score(self._final)
         after, before = final.scores(head), self._start.scores(head)
         guessing = Scores({}, 1.0 * (self._final.labels == self._commonest))
         return {
             "before": before.values,
             "after": after.values,
-            "validation": self._kept.scores(head).values,
+            "validation": kept.scores(head).values,
             "verdict": verdict(after, [before, self._start_with_statistics.scores(head), guessing]),
             "head": head,
             "passes_per_image": self._model.passes(head),
-            "weights_of_step": self._kept_step,
+            "weights_of_step": int(self._model.step.numpy()) // self._values["accumulate"],
             "transforms_not_told_apart": self._not_told_apart(),
         }
 
     def export(self, run_dir: Path) -> None:
-        export.save_classifier(self._model, self._head, self._values["centre_crop"], run_dir)
+        export.save_classifier(self._model, self._head, self._values, run_dir)
         np.save(run_dir / "trained_on.npy", self._trained_on)
 
     def _predict(self, pixels: Any, training: bool) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Chooses the settings that the user left open, from the data and the hardware."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -51,21 +52,28 @@ def stored_side(image_size: int, side: int) -> int:
 
 def batch_size(request: Values, image_size: int, count: int, on_gpu: bool, replicas: int) -> int:
     """Returns a batch that the replicas share evenly, and no larger than the `count` images."""
-    if request.get("batch_size", 0) % replicas:
+    parts = request.get("accumulate", 1)
+    unit = replicas * parts
+    fewest = max(replicas, 2) * parts
+    if request.get("batch_size", fewest) % unit or request.get("batch_size", fewest) < fewest:
+        ways = [f"by {replicas} devices"] * (replicas > 1) + [f"in {parts} parts"] * (parts > 1)
         raise UsageError(
-            f"--batch_size={request['batch_size']} cannot be shared evenly by {replicas} devices. "
-            f"Choose a multiple of {replicas}."
+            f"--batch_size={request['batch_size']} cannot be shared evenly {' and '.join(ways)}. "
+            f"Choose a multiple of {unit}, from {fewest} up."
         )
-    if count < max(replicas, 2):
+    if count < fewest:
         raise UsageError(
-            f"Training needs at least {max(replicas, 2)} images, and {count} are left after "
+            f"Training needs at least {fewest} images, and {count} are left after "
             "holding some out for scoring. Add images."
         )
     if on_gpu:
         suited = min(replicas * (256 if image_size <= 128 else 64), max(count // 8, 32))
     else:
         suited = min(128 if image_size <= 64 else 32, max(count // 8, 32))
-    return max(min(request.get("batch_size", suited), count) // replicas, 1) * replicas
+    size = min(request.get("batch_size", suited * parts), count)
+    if size != request.get("batch_size"):  # a round size suits other numbers of devices too
+        unit = math.lcm(replicas, 8 if size >= 8 * unit else 2 if size >= 2 * unit else 1) * parts
+    return max(size // unit * unit, fewest)
 
 
 def pretraining(values: Values, on_gpu: bool) -> dict[str, Any]:

@@ -30,8 +30,12 @@ class Devices(NamedTuple):
         return self.on_gpu and self.replicas == 1
 
 
-def set_up(request: str) -> Devices:
-    """Takes `auto`, `cpu`, `gpu`, `cpu:N` or `gpu:N`. Call it before TensorFlow computes."""
+def set_up(request: str, workers: int = 1, batch_size: int | None = None) -> Devices:
+    """Takes `auto`, `cpu`, `gpu`, `cpu:N` or `gpu:N`. Call it before TensorFlow computes.
+
+    With several `workers`, it waits for the others. With a `batch_size`, it uses only as many
+    devices as can share that evenly.
+    """
     kind, _, number = request.partition(":")
     gpus = tf.config.list_physical_devices("GPU")
     if kind == "gpu" and len(gpus) < int(number or 1):
@@ -39,25 +43,30 @@ def set_up(request: str) -> Devices:
             f"--devices={request} needs more than the {len(gpus)} GPUs that TensorFlow finds. "
             "Install the package's gpu extra and check the driver, or use --devices=auto."
         )
-    used = [] if kind == "cpu" else gpus[: int(number or len(gpus))]
-    if used != gpus:
+    on_gpu = bool(gpus) and kind != "cpu"
+    count = int(number or (len(gpus) if on_gpu else 1))
+    while batch_size and count > 1 and batch_size % (count * workers):
+        count -= 1
+    if (used := gpus[:count] if on_gpu else []) != gpus:
         tf.config.set_visible_devices(used, "GPU")
-    if used:
-        name = tf.config.experimental.get_device_details(used[0]).get("device_name", "GPU")
-        return Devices(
-            _strategy("GPU", len(used)), True, _gpu_precision(used), f"{len(used)} x {name}"
-        )
 
-    replicas = int(number or 1)
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    if replicas > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
-        tf.config.set_logical_device_configuration(
-            cpu, [tf.config.LogicalDeviceConfiguration()] * replicas
-        )
-    description = f"{os.cpu_count()} CPU cores" + (
-        f" as {replicas} replicas" if replicas > 1 else ""
-    )
-    return Devices(_strategy("CPU", replicas), False, _cpu_precision(), description)
+    if on_gpu:
+        name = tf.config.experimental.get_device_details(used[0]).get("device_name", "GPU")
+        description, precision = f"{count} x {name}", _gpu_precision(used)
+    else:
+        if count > 1 and workers > 1:
+            raise UsageError("A worker on a CPU is one replica. Leave out --devices.")
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        if count > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
+            tf.config.set_logical_device_configuration(
+                cpu, [tf.config.LogicalDeviceConfiguration()] * count
+            )
+        description = f"{os.cpu_count()} CPU cores" + f" as {count} replicas" * (count > 1)
+        precision = _cpu_precision()
+    if workers > 1:
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        return Devices(strategy, on_gpu, precision, f"{description}, on each of {workers} workers")
+    return Devices(_strategy("GPU" if on_gpu else "CPU", count), on_gpu, precision, description)
 
 
 @contextlib.contextmanager

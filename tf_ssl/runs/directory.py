@@ -1,5 +1,6 @@
 """The run directory and its JSON files."""
 
+import hashlib
 import importlib.metadata
 import itertools
 import json
@@ -11,44 +12,78 @@ from pathlib import Path
 from typing import Any
 
 import tf_ssl
+from tf_ssl import storage
 from tf_ssl.errors import UsageError
 
 FORMAT_VERSION = 1
+START_ENCODER = "start.keras"
+
+_LEFT_BY_AN_EARLY_DEATH = {storage.LOCK, "config.json" + storage.PARTIAL}
 
 
-def choose(run_dir: str | None, method: str, data: str) -> Path:
-    """Returns where a new run can go, without making anything yet."""
-    if run_dir is None:
-        stem = "-".join([method, *re.findall(r"\w+", Path(data.split(":")[-1]).resolve().name)])
-        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-        path = next(path for name in names if not (path := Path("runs", name)).exists())
-    else:
-        path = Path(run_dir).expanduser()
-    parent = nearest_existing(path)
+def default_path(method: str, data: str, flags: Mapping[str, Any]) -> Path:
+    """Returns a folder under runs/ that follows from the flags, so that they find it again."""
+    words = re.findall(r"\w+", Path(data.split(":")[-1]).name)
+    code = hashlib.sha256(json.dumps(flags, sort_keys=True).encode()).hexdigest()[:6]
+    return Path("runs", "-".join([method, *words, code]))
+
+
+def check_writable(path: Path) -> None:
+    """Refuses a place where no run can be started or taken up."""
+    parent = next(each for each in (path, *path.absolute().parents) if each.exists())
     if not (parent.is_dir() and os.access(parent, os.R_OK | os.W_OK | os.X_OK)):
         raise UsageError(
             f"{parent} is not a folder that can be written to. Choose another --run_dir."
         )
-    if path.exists() and any(path.iterdir()):
-        raise _taken(path)
-    return path
+    names = {each.name for each in path.iterdir()} if path.exists() else set()
+    if names - _LEFT_BY_AN_EARLY_DEATH and read_config(path) is None:
+        raise UsageError(
+            f"{path} holds files that are no run, and they are never overwritten. Choose a new "
+            "--run_dir."
+        )
 
 
-def nearest_existing(path: Path) -> Path:
-    return next(each for each in (path, *path.absolute().parents) if each.exists())
+def read_config(path: Path) -> dict[str, Any] | None:
+    """Returns the run's settings, or None if `path` holds no run."""
+    config = _read_json(path / "config.json")
+    if not isinstance(config, dict) or not isinstance(config.get("format_version"), int):
+        return None
+    if config["format_version"] > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} was written by a newer tf_ssl: its format is {config['format_version']}, and "
+            f"this version reads up to {FORMAT_VERSION}. Upgrade to open it."
+        )
+
+    def with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: tuple(value) if isinstance(value, list) and name != "class_names" else value
+            for name, value in values.items()
+        }
+
+    return with_tuples(config) | {"requested": with_tuples(config["requested"])}
 
 
-def start(path: Path, settings: Mapping[str, Any], class_names: list[str]) -> None:
-    """Claims `path` by writing `config.json`."""
+def read_summary(path: Path) -> dict[str, Any] | None:
+    """Returns the result, or None if the run is not finished."""
+    return _read_json(path / "summary.json")
+
+
+def write_config(
+    path: Path, settings: Mapping[str, Any], requested: Mapping[str, Any], class_names: list[str]
+) -> None:
     packages = ("tensorflow", "keras", "numpy", "pillow")
     versions = {"tf_ssl": tf_ssl.__version__, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in packages}
     config = {"format_version": FORMAT_VERSION, **settings, "class_names": class_names}
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        write_json(path / "config.json", config | {"versions": versions})
-    except FileExistsError:
-        raise _taken(path) from None
+    write_json(path / "config.json", config | {"requested": requested, "versions": versions})
+
+
+def finish(path: Path, summary: Mapping[str, Any]) -> None:
+    """Writes `summary.json`, which marks the run as finished, once the exports are on the disk."""
+    for file in filter(Path.is_file, [*path.glob("*.*"), *path.glob("saved_model/**/*")]):
+        if file.name != storage.LOCK:  # on some file systems, closing it would lift the lock
+            storage.sync(file)
+    write_json(path / "summary.json", summary)
 
 
 def add_evaluation(path: Path, protocol: str, result: Mapping[str, Any]) -> None:
@@ -60,12 +95,14 @@ def add_evaluation(path: Path, protocol: str, result: Mapping[str, Any]) -> None
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    """Writes a new file; it never replaces one."""
-    with path.open("x") as file:
-        print(json.dumps(content, indent=2, allow_nan=False), file=file)
+    with storage.replacing(path) as file:
+        file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 
-def _taken(path: Path) -> UsageError:
-    return UsageError(
-        f"{path} is not empty, and a run is never overwritten. Choose a new --run_dir."
-    )
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path}: {error}. Put a whole copy back.") from error

@@ -1,12 +1,12 @@
 """Opens finished runs that hold a classifier. Loads without Keras."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tf_ssl.data.settings import Ranges
 from tf_ssl.errors import UsageError
-from tf_ssl.runs.directory import FORMAT_VERSION
+from tf_ssl.runs import directory
 from tf_ssl.settings import Settings, setting
 
 
@@ -27,6 +27,10 @@ class FinishedRun(NamedTuple):
     config: dict[str, Any]
     head: str
 
+    @property
+    def ranges(self) -> dict[str, Any]:
+        return vars(Ranges.pick(self.config))
+
 
 def open_runs(choice: ClassifierChoice) -> list[FinishedRun]:
     runs = [_open(Path(name).expanduser(), choice.head) for name in choice.run_dir]
@@ -40,16 +44,12 @@ def open_runs(choice: ClassifierChoice) -> list[FinishedRun]:
 
 
 def _open(path: Path, head: str | None) -> FinishedRun:
-    try:
-        config = json.loads((path / "config.json").read_bytes())
-        summary = json.loads((path / "summary.json").read_bytes())
-    except (OSError, ValueError) as error:
+    config, summary = directory.read_config(path), directory.read_summary(path)
+    if not (config and summary):
         raise UsageError(
-            f"{path} is not a finished run ({error}). Give --run_dir a folder that tf_ssl.train "
-            "has completed."
-        ) from error
-    if config["format_version"] > FORMAT_VERSION:
-        raise UsageError(f"{path} was written by a newer tf_ssl. Upgrade to open it.")
+            f"{path} is not a finished run. Give --run_dir a folder that tf_ssl.train has "
+            "completed; the same train command resumes one that was stopped."
+        )
     if "head" not in summary:
         raise UsageError(
             f"{path} is a {config['method']} run, which has no classifier. Train one from it: "

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tf_ssl.data.image_set import ImageSet
+from tf_ssl.data.splits import Parts
 from tf_ssl.evaluation.verdict import Scores
 from tf_ssl.methods.method import Method
 
@@ -26,8 +27,7 @@ class Judge(Protocol):
 class Job(Protocol):
     train: ImageSet
     scored_on: str  # in words
-    copies: int  # held-out images that are not scored, being copies of training images
-    skipped: list[dict[str, str]]  # files that it read beside --data and could not use
+    parts: Parts  # of the labelled images
     settled: dict[str, Any]  # settings that the data decided, over the user's
 
     def defaults(self, values: Mapping[str, Any], on_gpu: bool) -> dict[str, Any]: ...

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from tf_ssl.methods import workers
 from tf_ssl.runs import budget, defaults
-from tf_ssl.runs.log import say
+from tf_ssl.runs.messages import say
 from tf_ssl.runs.plan import Plan
 
 Trial = Callable[[Sequence[Any]], None]  # takes callbacks
@@ -35,7 +36,7 @@ def choose_length(plan: Plan, began: float, scoring_seconds: float, trial: Trial
     else:  # nobody set a deadline, so slow reading must not cost training time
         began = time.monotonic()
 
-    pace = budget.measure(trial, minutes)
+    pace = budget.measure(trial, minutes, values["accumulate"])
     # The judge has scored about twice so far. Exporting takes about half as long as starting.
     per_score = scoring_seconds / 2
     deadline = began + 60 * minutes - per_score - pace.seconds_to_start / 2
@@ -44,6 +45,8 @@ def choose_length(plan: Plan, began: float, scoring_seconds: float, trial: Trial
         values["evaluations"], 1 + max(int(_MOST_FOR_SCORING * seconds / per_score), 0)
     )
     steps = pace.steps_in(seconds - per_score * (evaluations - 1))
+    offers = workers.from_each(plan.devices.strategy, steps, evaluations)
+    steps, evaluations = map(int, offers.min(axis=0))
     if steps < _FEWEST_STEPS:
         say(f"{minutes:g} minutes leave no time to train here, so the run will take longer.")
         steps, deadline = _FEWEST_STEPS, math.inf

@@ -1,62 +1,63 @@
-"""Records a run's numbers, and talks to the person watching it."""
+"""Records a run's numbers."""
 
 import json
 import math
-import sys
-from collections.abc import Mapping, Sequence
+import os
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 import tensorflow as tf
-from tqdm import tqdm
 
-_SKIPPED_SHOWN = 100
-_PLAIN_NUMBERS = {"spread": "{:.3f}", "rank": "{:.1f}"}
+from tf_ssl import storage
 
 
 class MetricsLog:
-    """Appends to `metrics.jsonl`, and gives TensorBoard the same."""
+    """Appends to `metrics.jsonl`, and gives TensorBoard the same. Only the chief's writes."""
 
-    def __init__(self, run_dir: Path) -> None:
-        self._path = run_dir / "metrics.jsonl"
-        self._tensorboard = tf.summary.create_file_writer(str(run_dir / "tensorboard"))
+    remembered = ("length",)  # by checkpoints
+
+    def __init__(self, run_dir: Path, writes: bool) -> None:
+        self._path, self._board_folder = run_dir / "metrics.jsonl", run_dir / "tensorboard"
+        self._writes, self._length = writes, 0
+
+    @property
+    def length(self) -> int:
+        """In bytes, all of which are on the disk by the time that this returns."""
+        if self._writes:
+            storage.sync(self._path)
+        return self._length
+
+    @length.setter
+    def length(self, length: int) -> None:
+        self._length = length
+
+    def start(self) -> None:
+        """Drops whatever was logged after the checkpoint that set `length`."""
+        if not self._writes:
+            return
+        self._path.touch()
+        kept = self._path.read_bytes()[: self._length]
+        kept = kept[: kept.rfind(b"\n") + 1]  # a copy of a running run can be shorter
+        os.truncate(self._path, len(kept))
+        self._length = len(kept)
+        shutil.rmtree(self._board_folder, ignore_errors=True)
+        self._board = tf.summary.create_file_writer(str(self._board_folder), max_queue=1000)
+        for line in map(json.loads, kept.splitlines()):
+            self._show(line.pop("kind"), line.pop("step"), line)
+        self._board.flush()
 
     def write(self, kind: str, step: int, values: Mapping[str, float]) -> None:
+        if not self._writes:
+            return
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        with self._path.open("a") as file:
-            print(json.dumps({"kind": kind, "step": step, **finite}), file=file)
-        with self._tensorboard.as_default(step):
+        with self._path.open("ab") as file:
+            file.write(json.dumps({"kind": kind, "step": step, **finite}).encode() + b"\n")
+            self._length = file.tell()
+        self._show(kind, step, finite)
+        self._board.flush()
+
+    def _show(self, kind: str, step: int, values: Mapping[str, float | None]) -> None:
+        with self._board.as_default(step):
             for name, value in values.items():
-                tf.summary.scalar(f"{kind}/{name}", value)
-        self._tensorboard.flush()
-
-
-def say(message: str) -> None:
-    """Prints to standard error, above the progress bar."""
-    tqdm.write(message, file=sys.stderr)
-
-
-def report_skipped(skipped: Sequence[Mapping[str, str]]) -> None:
-    for entry in skipped[:_SKIPPED_SHOWN]:
-        say(f"Skipped {entry['path']!r}: {entry['reason']}")
-    if len(skipped) > _SKIPPED_SHOWN:
-        say(f"Skipped {len(skipped) - _SKIPPED_SHOWN:,} more files.")
-
-
-def report_copies(count: int) -> None:
-    if count:
-        say(f"Not scored, being the same as training images: {count:,}")
-
-
-def report_unknown(classes: Sequence[str]) -> None:
-    if classes:
-        say(f"Not scored, since no training image has the class: {', '.join(map(repr, classes))}")
-
-
-def score_text(name: str, value: float) -> str:
-    return _PLAIN_NUMBERS.get(name, "{:.1%}").format(value)
-
-
-def duration_text(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
+                tf.summary.scalar(f"{kind}/{name}", math.nan if value is None else value)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tf_ssl.evaluation import verdict
-from tf_ssl.runs.log import score_text
+from tf_ssl.runs.messages import score_text
 
 _ADVICE = {
     verdict.LEARNED: "The model is clearly better than at its start.",

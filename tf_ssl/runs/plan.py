@@ -5,27 +5,31 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf_ssl.data import sources
+from tf_ssl.data.listing import digest
 from tf_ssl.errors import UsageError
+from tf_ssl.methods import workers
 from tf_ssl.methods.table import METHODS
-from tf_ssl.runs import assembly, defaults, devices, directory
+from tf_ssl.runs import assembly, defaults, devices, inputs
 from tf_ssl.runs.classification import Classification
 from tf_ssl.runs.job import Job
-from tf_ssl.runs.log import report_copies, report_skipped, report_unknown, say
+from tf_ssl.runs.messages import report_copies, report_skipped, report_unknown, say
 from tf_ssl.runs.pretraining import Pretraining
-from tf_ssl.runs.request import Request
-from tf_ssl.runs.settings import groups_of
+from tf_ssl.runs.request import CIRCUMSTANCES, SOURCES, Request
+from tf_ssl.runs.settings import RunSettings, groups_of
+
+_MAY_DIFFER = (*CIRCUMSTANCES, *SOURCES, "encoder")  # from worker to worker
 
 
 class Plan(NamedTuple):
-    values: Mapping[str, Any]  # every setting; `steps` only if the user gave it
+    request: Request
+    values: Mapping[str, Any]  # every setting; `steps` only if it is fixed already
     devices: devices.Devices
-    data: sources.Decoded
+    inputs: inputs.Inputs
     job: Job
 
     @property
     def run_dir(self) -> Path:
-        return Path(self.values["run_dir"])
+        return self.request.run_dir
 
     @property
     def steps_per_epoch(self) -> int:
@@ -33,37 +37,36 @@ class Plan(NamedTuple):
 
     @property
     def skipped(self) -> list[dict[str, str]]:
-        return self.data.skipped + self.job.skipped
+        files = [each for decoded in self.inputs if decoded for each in decoded.skipped]
+        return list({each["path"]: each for each in files}.values())
 
 
-def make(request: Request, hardware: devices.Devices) -> Plan:
+def make(request: Request, listed: inputs.Listed, hardware: devices.Devices) -> Plan:
     given = request.values
+    method = given.get("method", RunSettings.method)
     declared = {
         field.name: field.default
-        for group in groups_of(request.method)
+        for group in groups_of(method)
         for field in dataclasses.fields(group)
         if field.default is not dataclasses.MISSING
     }
-    for note in request.source.notes:
-        say(note)
-
-    count = request.source.splits["train"].size
-    settled = defaults.network(given, request.side, count, hardware.on_gpu)
-    needs_labels = METHODS[request.method].needs_labels
+    settled = defaults.network(
+        given, listed.side, listed.data.splits["train"].size, hardware.on_gpu
+    )
+    needs_labels = METHODS[method].needs_labels
     sizes = ("image_size",) if needs_labels else ("image_size", "view_size")
     settled |= _sizes_fixed_by(settled["encoder"], given, sizes)
     settled["run_dir"] = str(request.run_dir)
     settled["split_seed"] = given.get("split_seed", given.get("seed", declared["seed"]))
-    values = declared | dict(given) | settled
+    values = declared | given | settled
     if values["precision"] == "auto":
         settled["precision"] = hardware.fastest_precision
 
-    side = settled["decoded_side"] = defaults.stored_side(settled["image_size"], request.side)
-    scratch = directory.nearest_existing(request.run_dir)
-    data = sources.decode(request.source, side, scratch)
-    labeled = request.labeled and sources.decode(request.labeled, side, scratch)
-    job: Job = Classification(data, values) if needs_labels else Pretraining(data, labeled, values)
-    settled |= job.settled
+    side = given.get("decoded_side") or defaults.stored_side(settled["image_size"], listed.side)
+    read = inputs.read(listed, side, request)
+    job: Job = Classification(read.data, values) if needs_labels else Pretraining(*read, values)
+    inputs.check_trained_on(job.train.rows, request)
+    settled |= {"decoded_side": side} | vars(read.data.ranges) | job.settled
 
     settled["batch_size"] = defaults.batch_size(
         given, settled["image_size"], len(job.train), hardware.on_gpu, hardware.replicas
@@ -71,11 +74,30 @@ def make(request: Request, hardware: devices.Devices) -> Plan:
     if settled["batch_size"] < given.get("batch_size", 0):
         say(f"With {len(job.train)} images to train on, the batch is {settled['batch_size']}.")
     chosen = job.defaults({"data": values["data"], **given, **settled}, hardware.on_gpu)
-    plan = Plan(declared | chosen | dict(given) | settled, hardware, data, job)
+    plan = Plan(request, declared | chosen | given | settled, hardware, read, job)
+    _check_workers_agree(plan)
     report_skipped(plan.skipped)
-    report_unknown((labeled or data).unknown_classes)
-    report_copies(job.copies)
+    report_unknown((read.labeled or read.data).unknown_classes)
+    report_copies(job.parts.copies)
+    if job.parts.related:
+        say(f"Not scored, being in the group of a training image: {job.parts.related:,}")
+    for note in job.parts.notes:
+        say(note)
     return plan
+
+
+def _check_workers_agree(plan: Plan) -> None:
+    lasting = {name: value for name, value in plan.values.items() if name not in _MAY_DIFFER}
+    parts = {
+        "training images": plan.job.train.digests.tobytes() + plan.job.train.labels.tobytes(),
+        "settings": ascii(sorted(lasting.items())).encode(),
+    }
+    for name, content in parts.items():
+        if len(set(workers.from_each(plan.devices.strategy, digest(content) >> 11).flat)) > 1:
+            raise UsageError(
+                f"The workers have different {name}. Give all of them the same flags and data, "
+                "and a --run_dir that they share."
+            )
 
 
 def _sizes_fixed_by(

@@ -1,8 +1,6 @@
 """Applies finished runs to new images."""
 
-import tempfile
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -19,44 +17,46 @@ from tf_ssl.errors import UsageError
 from tf_ssl.evaluation import voting
 from tf_ssl.evaluation.features import Frozen
 from tf_ssl.runs.finished import FinishedRun
-from tf_ssl.runs.log import report_skipped
+from tf_ssl.runs.messages import report_skipped
 
 _CHUNK = 1024  # bounds the memory for probabilities when there are many classes
 
 
 class Predictions(NamedTuple):
-    data: sources.Decoded  # with one split, labelled by the runs' class names
+    data: sources.Decoded  # labelled by the runs' class names; the rest follows its splits in turn
     classes: np.ndarray
     probabilities: np.ndarray  # of those classes
     trained_on: np.ndarray  # whether any of the runs saw the image in training
 
 
-def predict(runs: Sequence[FinishedRun], source: Source, ten_crop: bool) -> Predictions:
-    """Classifies the one split of `source`, decoded as each run's own images were."""
-    names, scratch = runs[0].config["class_names"], Path(tempfile.gettempdir())
-    sides = {run.config["decoded_side"] for run in runs}
-    decoded = {side: sources.decode(source, side, scratch, names) for side in sides}
-    members = [
-        (_logits(run, ten_crop), decoded[run.config["decoded_side"]].only_split) for run in runs
+def predict(
+    runs: Sequence[FinishedRun], source: Source, ten_crop: bool, cache: Mapping[str, Any]
+) -> Predictions:
+    """Classifies all of `source`, decoded as each run's own images were."""
+    decoded = [
+        sources.decode(
+            source, run.config["decoded_side"], run.ranges | dict(cache), run.config["class_names"]
+        )
+        for run in runs
     ]
-    data = decoded[min(sides)]
-    report_skipped(data.skipped)
+    if any(each.skipped != decoded[0].skipped for each in decoded):
+        raise UsageError("The runs take images on different scales, so they are no ensemble.")
+    report_skipped(decoded[0].skipped)
+    models = [_logits(run, ten_crop) for run in runs]
+    trained_on = [np.load(run.path / "trained_on.npy") for run in runs]
 
-    classes, probabilities = [], []
-    for start in tqdm(
-        range(0, len(members[0][1]), _CHUNK), "Predicting", leave=False, disable=None
-    ):
-        logits = [frozen(images[start : start + _CHUNK]) for frozen, images in members]
-        probabilities_bn = voting.ensemble(logits).numpy()
-        classes.append(probabilities_bn.argmax(axis=1))
-        probabilities.append(probabilities_bn.max(axis=1))
-    seen = [
-        np.isin(images.digests, np.load(run.path / "trained_on.npy"))
-        for run, (_, images) in zip(runs, members, strict=True)
+    chunks = [
+        [each.splits[name][start : start + _CHUNK] for each in decoded]
+        for name, images in decoded[0].splits.items()
+        for start in range(0, len(images), _CHUNK)
     ]
-    return Predictions(
-        data, np.concatenate(classes), np.concatenate(probabilities), np.any(seen, axis=0)
-    )
+    results = []
+    for per_run in tqdm(chunks, "Predicting", leave=False, disable=None):
+        logits = [model(images) for model, images in zip(models, per_run, strict=True)]
+        probabilities_bn = voting.ensemble(logits).numpy()
+        seen = [np.isin(i.digests, known) for i, known in zip(per_run, trained_on, strict=True)]
+        results.append((probabilities_bn.argmax(1), probabilities_bn.max(1), np.any(seen, axis=0)))
+    return Predictions(decoded[0], *map(np.concatenate, zip(*results, strict=True)))
 
 
 def _logits(run: FinishedRun, ten_crop: bool) -> Frozen:

@@ -12,6 +12,7 @@ import numpy as np
 from tf_ssl.augment.settings import ViewSettings
 from tf_ssl.augment.views import View
 from tf_ssl.data import splits
+from tf_ssl.data.groups import Groups
 from tf_ssl.data.image_set import ImageSet
 from tf_ssl.data.sources import Decoded
 from tf_ssl.errors import UsageError
@@ -36,23 +37,23 @@ class Pretraining:
         # A labelled set is small, and its size limits the score's precision.
         share = values.get("held_out", 0.5 if labeled else 0.2)
         self.settled: dict[str, Any] = {"held_out": share}
-        if labeled is None:
-            parts = splits.partition(data, share, seed)
-            self.train, self.skipped = parts.train, []
-        else:
-            parts = splits.partition(labeled, share, seed)
+        groups = Groups(values["group_by"], (labeled or data).class_names)
+        self.parts = parts = splits.partition(labeled or data, share, seed, groups)
+        self.train = parts.train
+        if labeled:
             if not (parts.validation or parts.test):
                 raise UsageError(
                     f"--labeled={labeled.name} has nothing to score on. It needs two or more "
                     "class subfolders, with at least two images in each."
                 )
-            self.train = data.splits["train"].without(parts.validation).without(parts.test)
-            self.skipped = [each for each in labeled.skipped if each not in data.skipped]
+            self.train = data.splits["train"]
+            for scored in (parts.validation, parts.test):
+                self.train = splits.apart_from(self.train, scored, groups)
         self.bank = parts.train.labeled().sample(_MOST_SCORED, seed)
         self.final = (parts.test or parts.validation).sample(_MOST_SCORED, seed)
         self.watched = parts.validation.sample(_MOST_SCORED, seed) if parts.test else self.final
         self.watched = self.watched or self.final
-        self.copies, self.scored_on = parts.copies, "training images, without labels"
+        self.scored_on = "training images, without labels"
         if self.final:
             self.scored_on = parts.describe_scored(len(self.final))
 
@@ -82,8 +83,8 @@ class Pretraining:
 class _Judge:
     def __init__(self, job: Pretraining, model: Method, values: Values) -> None:
         self._encoder, self._size = model.encoder, values["image_size"]
-        self._centre_crop = values["centre_crop"]
-        frozen = Frozen(model.encoder, self._size, self._centre_crop)
+        self._values = values
+        frozen = Frozen(model.encoder, self._size, values["centre_crop"])
         self._final: Callable[[], Scores]
         if job.final:
             self._final = functools.partial(scoring.with_labels, frozen, job.bank, job.final)
@@ -121,7 +122,7 @@ class _Judge:
         }
 
     def export(self, run_dir: Path) -> None:
-        export.save_encoder(self._encoder, self._size, self._centre_crop, run_dir)
+        export.save_encoder(self._encoder, self._values, run_dir)
 
 
 def _views(size: int, values: Values) -> list[View]:

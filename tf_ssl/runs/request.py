@@ -1,30 +1,108 @@
-"""What a user asked for, checked as far as it can be before TensorFlow loads."""
+"""What a user asked for: a new run, or more of one that exists. Loads without TensorFlow."""
 
+import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf_ssl.data import sources
-from tf_ssl.data.listing import Source
-from tf_ssl.runs import directory
+from tf_ssl.data.settings import Ranges
+from tf_ssl.errors import UsageError
+from tf_ssl.runs import directory, settings
 from tf_ssl.runs.settings import RunSettings
+
+# They say where and how a run is carried out, so they can change while it stays the same run.
+CIRCUMSTANCES = ("run_dir", "devices", "checkpoint_seconds", "cache_dir", "cache_gb")
+# These may move; what they hold is compared instead.
+SOURCES = ("data", "labeled")
+_SET_BY_AN_ENCODER = ("encoder", "image_size", "view_size", "normalization")
 
 
 class Request(NamedTuple):
-    values: Mapping[str, Any]  # only the settings that were given
-    method: str
+    given: dict[str, Any]  # the flags
     run_dir: Path
-    source: Source
-    side: int  # the shorter side of a typical image
-    labeled: Source | None
+    config: dict[str, Any] | None  # if the run exists
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The settings that are fixed so far: all of them, if the run exists."""
+        if self.config is None:
+            return _with_encoder_file(self.given)
+        names = settings.names_read_by(self.config["method"]) - set(CIRCUMSTANCES)
+        values = {name: self.config[name] for name in (*names, "decoded_side")}
+        values |= {k: v for k, v in self.given.items() if k in CIRCUMSTANCES + SOURCES}
+        if (start := self.run_dir / directory.START_ENCODER).exists():
+            values["encoder"] = str(start)
+        return {name: value for name, value in values.items() if value is not None}
+
+    def refusal(self, difference: str) -> UsageError:
+        """Says that the run cannot go on as asked, and gives the command that can."""
+        earlier = self.config["requested"] if self.config else {}
+        flags = settings.without_overridden(earlier | self.given, typed=self.given)
+        flags = {name: value for name, value in flags.items() if name not in _SET_BY_AN_ENCODER}
+        flags |= {"encoder": self.run_dir, "run_dir": f"{self.run_dir.resolve()}-more"}
+        return UsageError(
+            f"{self.run_dir} holds a run, and {difference}. Undo that, or choose a new --run_dir. "
+            "For more images or more training, start a new run from this one's encoder:\n  "
+            + shlex.join(["python", "-m", "tf_ssl.train", *settings.as_flags(flags)])
+        )
 
 
-def make(values: Mapping[str, Any]) -> Request:
-    method, data = values.get("method", RunSettings.method), values.get("data", RunSettings.data)
-    run_dir = directory.choose(values.get("run_dir"), method, data)
-    source = sources.open_source(data)
-    side = sources.typical_side(source)
-    labeled = sources.open_source(values["labeled"]) if "labeled" in values else None
-    if labeled:
-        sources.typical_side(labeled)  # refuses a set without images
-    return Request(values, method, run_dir, source, side, labeled)
+def make(given: Mapping[str, Any]) -> Request:
+    """Refuses what is wrong with the flags, or differs from the run that they lead to."""
+    if "run_dir" in given:
+        run_dir = Path(given["run_dir"]).expanduser()
+    else:
+        lasting = {name: value for name, value in given.items() if name not in CIRCUMSTANCES}
+        flags = {"method": RunSettings.method, "data": RunSettings.data} | absolute(lasting)
+        run_dir = directory.default_path(flags["method"], flags["data"], flags)
+    request = Request(dict(given), run_dir, directory.read_config(run_dir))
+    if request.config is None:
+        settings.check_request(request.values)
+        _check_encoder(request.values.get("encoder", ""))
+        return request
+
+    settings.check_request({name: given[name] for name in CIRCUMSTANCES if name in given})
+    config, requested = request.config, request.config["requested"]
+    changes = [
+        f"{_as_flag(name, value)} differs from its {_as_flag(name, config.get(name))}"
+        for name, value in given.items()
+        if value not in (config.get(name), requested.get(name))
+        and name not in CIRCUMSTANCES
+        and not (name in SOURCES and config.get(name))
+    ]
+    if changes:
+        raise request.refusal(", and ".join(changes))
+    return request
+
+
+def absolute(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `values`, with the sources named so that they are found from any folder."""
+    paths = {name: Path(values[name]).expanduser() for name in SOURCES if values.get(name)}
+    return {**values, **{name: str(p.absolute()) for name, p in paths.items() if p.exists()}}
+
+
+def _as_flag(name: str, value: Any) -> str:
+    return f"having no --{name}" if value is None else settings.as_flags({name: value})[0]
+
+
+def _with_encoder_file(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns a run given as the encoder into the file in it, and takes over its pixel ranges."""
+    encoder = given.get("encoder", "")
+    is_name = re.fullmatch(r"(resnet|wrn)[\dx_]+", encoder)
+    if not encoder or is_name:
+        return dict(given)
+    path = Path(encoder).expanduser()
+    path = path / "encoder.keras" if path.is_dir() else path
+    config = (directory.read_config(path.parent) if path.name == "encoder.keras" else None) or {}
+    fitted = {k: config[k] for k, usual in vars(Ranges()).items() if config.get(k, usual) != usual}
+    return {**fitted, **given, "encoder": str(path)}
+
+
+def _check_encoder(encoder: str) -> None:
+    path = Path(encoder)
+    is_of_a_run = path.name == "encoder.keras" and directory.read_config(path.parent)
+    if settings.is_file(encoder) and not (path.is_file() or is_of_a_run):
+        raise UsageError(
+            f"{encoder} does not exist. Give --encoder a run, a .keras file or a name."
+        )

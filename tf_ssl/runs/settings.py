@@ -4,11 +4,11 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from tf_ssl.augment import transform_sets
 from tf_ssl.augment.settings import AugmentSettings, ViewSettings
+from tf_ssl.data.settings import CacheSettings, Ranges
 from tf_ssl.errors import UsageError
 from tf_ssl.methods.table import METHODS
 from tf_ssl.networks import catalog
@@ -27,8 +27,10 @@ class RunSettings(Settings):
         "tfds:NAME.",
         "sklearn:digits",
     )
-    run_dir: str = setting("Where the results go: a new or empty folder. By default, under runs/.")
-    encoder: str = setting(f"A finished run, a .keras file, or one of {catalog.NAMES}.")
+    run_dir: str = setting(
+        "Where the results go: a new or empty folder, or a run to resume. By default, under runs/."
+    )
+    encoder: str = setting(f"A run, a .keras file, or one of {catalog.NAMES}.")
     image_size: int = setting("Side of the encoder's input, in pixels.", low=4, high=4096)
     normalization: str = setting(
         "Of a named encoder's input: by ImageNet's channel statistics, or to -1..1.",
@@ -50,6 +52,12 @@ class RunSettings(Settings):
         "that: 0.2, or 0.1 for classifiers, and at most 5,000 images.",
         low=0.001, high=0.9,
     )  # fmt: skip
+    group_by: str = setting(
+        "Keeps images that belong together on one side of every split. folder: the subfolder "
+        "below the class; pattern:REGEX: what it matches in the file's name; FILE.csv:COLUMN; "
+        "none; or auto: folder, where that is possible.",
+        "auto",
+    )
     evaluations: int = setting("How often the run is scored after its start.", 5, low=1)
     checkpoint_seconds: float = setting("Time between checkpoints.", 120.0, low=0)
     seed: int = setting("Fixes weights, splits, order and augmentation.", 0, low=0, high=2**31 - 1)
@@ -78,6 +86,10 @@ class OptimizerSettings(Settings):
     weight_decay: float = setting(
         "On every weight with sgd; with lars and adamw, not on biases and batch norm.", low=0
     )
+    accumulate: int = setting(
+        "Take each batch in this many parts, to fit it in memory. Batch norm sees one at a time.",
+        1, low=1,
+    )  # fmt: skip
     schedule: str = setting("How the rate falls after warm-up.", choices=("cosine", "drops"))
     drops: float | tuple[float, float] = setting(
         "With --schedule=drops: one or two shares of the run at which the rate falls to a tenth.",
@@ -123,6 +135,7 @@ def groups_of(method: str) -> list[type[Settings]]:
     """Returns the groups of settings that `method` reads."""
     entry = METHODS[method]
     shared: list[type[Settings]] = [RunSettings, OptimizerSettings, ViewSettings]
+    shared += [Ranges, CacheSettings]
     if entry.needs_labels:
         return [*shared, ClassificationSettings, AugmentSettings, entry.settings]
     return [*shared, PretrainingSettings, entry.settings]
@@ -176,22 +189,16 @@ def check_request(request: Mapping[str, Any]) -> None:
         )
     if "transforms" in request:
         transform_sets.members(request["transforms"])
-    encoder = request.get("encoder")
-    if encoder is not None and not is_file(encoder):
-        catalog.architecture(encoder)
-    elif encoder is not None and not Path(encoder).expanduser().is_file():
-        raise UsageError(
-            f"{encoder} does not exist. Give --encoder a finished run, a .keras file or a name."
-        )
+    if "encoder" in request and not is_file(request["encoder"]):
+        catalog.architecture(request["encoder"])
+    Ranges.pick(request)
 
 
-def with_encoder_file(request: Mapping[str, Any]) -> dict[str, Any]:
-    """Turns a run directory given as the encoder into the file in it."""
-    encoder = request.get("encoder", "")
-    is_name = re.fullmatch(r"(resnet|wrn)[\dx_]+", encoder)
-    if encoder and not is_name and Path(encoder).expanduser().is_dir():
-        return {**request, "encoder": str(Path(encoder, "encoder.keras"))}
-    return dict(request)
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    return [
+        f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
+        for name, value in values.items()
+    ]
 
 
 def is_file(encoder: str) -> bool:

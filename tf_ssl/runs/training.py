@@ -1,21 +1,27 @@
-"""Carries out a plan: fixes its length, trains, judges and exports."""
+"""Carries out a plan, from its start or its last checkpoint: trains, judges and exports."""
 
+import contextlib
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from tf_ssl.data import batching
-from tf_ssl.evaluation.verdict import Scores
+from tf_ssl.data.batching import Batches
+from tf_ssl.errors import Stopped, UsageError
+from tf_ssl.methods import workers
+from tf_ssl.methods.checkpointing import Checkpointing
 from tf_ssl.methods.method import Method
-from tf_ssl.runs import assembly, budget, devices, directory
-from tf_ssl.runs.checkpoints import Checkpoints
-from tf_ssl.runs.length import choose_length
-from tf_ssl.runs.log import MetricsLog, duration_text, say, score_text
+from tf_ssl.runs import assembly, budget, devices, directory, export, inputs, request
+from tf_ssl.runs.evaluations import Evaluations
+from tf_ssl.runs.length import Length, choose_length
+from tf_ssl.runs.log import MetricsLog
+from tf_ssl.runs.messages import duration_text, say
 from tf_ssl.runs.plan import Plan
 from tf_ssl.runs.progress import Progress
-from tf_ssl.runs.settings import OptimizerSettings
+from tf_ssl.runs.settings import OptimizerSettings, is_file
 
 _TRIAL_STEPS = 1_000_000  # never reached: the trial is stopped by the clock
 
@@ -23,65 +29,91 @@ _TRIAL_STEPS = 1_000_000  # never reached: the trial is stopped by the clock
 def train(plan: Plan, began: float) -> dict[str, Any]:
     """Writes the run directory and returns its summary. `began` is a `time.monotonic()`."""
     _announce(plan)
+    with _explained(plan):
+        summary = _train(plan, began)
+        workers.from_each(plan.devices.strategy, 0)  # the others wait for the chief's export
+    return summary
+
+
+def _train(plan: Plan, began: float) -> dict[str, Any]:
+    values, is_chief = plan.values, workers.is_chief(plan.devices.strategy)
     model = _new_model(plan)
     if model.encoder.weights and not model.encoder.trainable_weights:
         say("The encoder was saved with trainable=False, so only the heads will learn.")
     judging_began = time.monotonic()
-    judge = plan.job.judge(model, plan.values)
-    length = choose_length(
-        plan,
-        began,
-        scoring_seconds=time.monotonic() - judging_began,
-        trial=lambda callbacks: _fit(_new_model(plan), plan, _TRIAL_STEPS, callbacks),
-    )
-    steps = length.steps
+    judge = plan.job.judge(model, values)
+
+    def trial(callbacks: Sequence[Any]) -> None:
+        spare = _new_model(plan)
+        _compile(spare, plan, _TRIAL_STEPS)
+        _fit(spare, plan, _TRIAL_STEPS, callbacks)
+
+    length = choose_length(plan, began, time.monotonic() - judging_began, trial)
     estimate = f", about {duration_text(length.seconds)} to go" if length.seconds else ""
-    say(f"Length:    {steps:,} steps, {steps / plan.steps_per_epoch:,.1f} epochs{estimate}")
+    epochs = length.steps / plan.steps_per_epoch
+    say(f"Length:    {length.steps:,} steps, {epochs:,.1f} epochs{estimate}")
+    if is_chief:
+        _write_what_is_missing(plan, length)
+    _compile(model, plan, length.steps)
 
-    settings = {**plan.values, "steps": steps, "evaluations": length.evaluations}
-    directory.start(plan.run_dir, settings, plan.data.class_names)
-    log, timer = MetricsLog(plan.run_dir), budget.StepTimer()
-    timetable = budget.Timetable(steps, length.deadline)
-    progress = Progress(log, timer, timetable, plan.values["batch_size"], bool(length.seconds))
-    checkpoints = Checkpoints(plan.run_dir / "checkpoints", plan.values["checkpoint_seconds"])
-    count, parts_scored = length.evaluations, 0
+    log, timer = MetricsLog(plan.run_dir, writes=is_chief), budget.StepTimer(values["accumulate"])
+    timetable = budget.Timetable(length.steps, length.deadline, values["accumulate"])
+    progress = Progress(log, timer, timetable, values["batch_size"], bool(length.seconds))
+    checkpoints = Checkpointing(plan.run_dir / "checkpoints", values["checkpoint_seconds"])
+    evaluations = Evaluations(
+        judge, log, timetable, length.evaluations, lambda: progress.is_well and checkpoints.save()
+    )
+    callbacks = model.required_callbacks([timer, timetable, progress, checkpoints, evaluations])
 
-    def score_in_passing(batch: int, logs: Any) -> None:
-        nonlocal parts_scored
-        parts_done = timetable.position * count // steps
-        if parts_scored < parts_done < count and not progress.bad_steps and checkpoints.save():
-            _record(log, batch + 1, judge.progress())
-            parts_scored = parts_done
-
-    _record(log, 0, judge.before)
-    scorer = keras.callbacks.LambdaCallback(on_train_batch_end=score_in_passing)
-    _fit(model, plan, steps, [timer, timetable, progress, checkpoints, scorer])
+    is_resumed = checkpoints.open(model, [*callbacks, log, judge])
+    resumed_from_step = timetable.steps_done
+    log.start()
+    if is_resumed:
+        say(f"Resuming from step {resumed_from_step:,}.")
+    else:
+        evaluations.record(0, judge.before)
+    with checkpoints.watching():
+        if timetable.batches_left:
+            _fit(model, plan, timetable.batches_left, callbacks)
+        diverged = not (progress.is_well and checkpoints.save())
     if timetable.skipped:
         say(
             f"The machine slowed down, so {timetable.skipped:,} steps were left out to end on time."
         )
-    diverged = progress.bad_steps > 0 or not checkpoints.save()
     if diverged:
-        checkpoints.restore()
-    first_bad_step = progress.steps_done - max(progress.bad_steps - 1, 0)
-    steps_kept = int(model.step.numpy())
-    _record(log, steps_kept, judge.progress())
+        checkpoints.roll_back()
+    steps_kept = int(model.step.numpy()) // values["accumulate"]
+    evaluations.record(steps_kept, judge.progress())
 
     summary = {
-        "images": len(plan.data.splits["train"]),
+        "images": len(plan.inputs.data.splits["train"]),
         "images_trained_on": len(plan.job.train),
         "steps": steps_kept,
-        "resumed_from_step": 0,
-        "diverged_at_step": first_bad_step if diverged else None,
-        "images_per_second": plan.values["batch_size"] / timer.seconds_per_step,
-        "copies_of_training_images": plan.job.copies,
+        "resumed_from_step": resumed_from_step,
+        "diverged_at_step": progress.first_bad_step if diverged else None,
+        "images_per_second": values["batch_size"] / timer.seconds_per_step,
+        "copies_of_training_images": plan.job.parts.copies,
+        "in_groups_of_training_images": plan.job.parts.related,
         "scored_on": plan.job.scored_on,
         **judge.conclude(),
     }
-    judge.export(plan.run_dir)
-    summary |= {"seconds": time.monotonic() - began, "skipped": plan.skipped}
-    directory.write_json(plan.run_dir / "summary.json", summary)
+    if is_chief:
+        judge.export(plan.run_dir)
+        summary |= {"seconds": time.monotonic() - began, "skipped": plan.skipped}
+        directory.finish(plan.run_dir, summary)
     return summary
+
+
+def _write_what_is_missing(plan: Plan, length: Length) -> None:
+    """Writes all that a run needs to be taken up again, wherever it is moved."""
+    if plan.request.config is None:
+        settings = {**plan.values, "steps": length.steps, "evaluations": length.evaluations}
+        requested, names = request.absolute(plan.request.given), plan.inputs.data.class_names
+        directory.write_config(plan.run_dir, request.absolute(settings), requested, names)
+    inputs.record(plan.inputs, plan.job.train.rows, plan.request)
+    start = plan.run_dir / directory.START_ENCODER
+    if is_file(plan.values["encoder"]) and not start.exists():
+        export.save_whole(assembly.load_encoder(plan.values["encoder"]), start)
 
 
 def _new_model(plan: Plan) -> Method:
@@ -90,36 +122,55 @@ def _new_model(plan: Plan) -> Method:
         return plan.job.model(plan.values)
 
 
-def _fit(model: Method, plan: Plan, steps: int, callbacks: Sequence[Any]) -> None:
-    values, images = plan.values, plan.job.train
+def _compile(model: Method, plan: Plan, steps: int) -> None:
+    settings, precision = OptimizerSettings.pick(plan.values), plan.values["precision"]
     with plan.devices.strategy.scope():
-        optimizer = assembly.optimizer(OptimizerSettings.pick(values), steps, values["precision"])
+        optimizer = assembly.optimizer(settings, steps, precision)
         model.compile(optimizer, jit_compile=plan.devices.uses_xla)
+
+
+def _fit(model: Method, plan: Plan, batches: int, callbacks: Sequence[Any]) -> None:
+    values, images = plan.values, plan.job.train
     labels = images.labels if model.needs_labels else None
-    batches = batching.endless_batches(
-        images.windows, len(images), labels, values["batch_size"], seed=values["seed"]
+    data = Batches(
+        images.windows, len(images), labels, values["batch_size"] // values["accumulate"]
     )
     with devices.computing_in(values["precision"], model):
-        model.fit(batches, steps_per_epoch=steps, callbacks=callbacks, verbose=0)
+        model.fit(data, steps_per_epoch=batches, callbacks=callbacks, verbose=0)
+
+
+@contextlib.contextmanager
+def _explained(plan: Plan) -> Iterator[None]:
+    """Turns the failures that TensorFlow reports at length into their cause."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        if raised_while_reading := re.search(r"UsageError: (.*)", error.message):
+            raise UsageError(raised_while_reading[1]) from error
+        if "No space left" in error.message or "quota" in error.message:
+            raise Stopped(f"The disk of {plan.run_dir} is full.") from error
+        if isinstance(error, tf.errors.ResourceExhaustedError) and "OOM" in error.message:
+            raise UsageError(
+                "The batch does not fit in memory. In a new --run_dir, raise --accumulate or "
+                "lower --batch_size."
+            ) from error
+        if workers.count(plan.devices.strategy) > 1:
+            cause = error.message.strip().splitlines()[-1][:200]
+            raise Stopped(f"Another worker has failed, or cannot be reached ({cause}).") from error
+        raise
 
 
 def _announce(plan: Plan) -> None:
-    values, names = plan.values, plan.data.class_names
+    values, names = plan.values, plan.inputs.data.class_names
     listed = ", ".join(map(repr, names[:4])) + (", ..." if len(names) > 4 else "")
     views = f", views of {values['view_size']}" if "view_size" in values else ""
+    parts = f" in {values['accumulate']} parts" if values["accumulate"] > 1 else ""
     say(
         f"Data:      {len(plan.job.train):,} images to train on; scored on {plan.job.scored_on}\n"
         f"Classes:   {f'{len(names):,} ({listed})' if names else 'none'}\n"
         f"Encoder:   {values['encoder']} at {values['image_size']} pixels{views}\n"
         f"Optimizer: {values['optimizer']}, learning rate {values['learning_rate']:g}, "
-        f"batch {values['batch_size']}\n"
+        f"batch {values['batch_size']}{parts}\n"
         f"Devices:   {plan.devices.description}, {values['precision']}\n"
         f"Run:       {plan.run_dir}"
     )
-
-
-def _record(log: MetricsLog, step: int, scores: Scores) -> None:
-    log.write("evaluation", step, scores.values)
-    text = ", ".join(f"{name} {score_text(name, value)}" for name, value in scores.values.items())
-    alarm = "\nThe features have collapsed: all images look alike to the encoder."
-    say(f"Step {step:,}: {text}{alarm if scores.collapsed else ''}")

@@ -1,0 +1,131 @@
+"""What is held out: by class, without copies of training images, and in whole groups."""
+
+import pytest
+from helpers import decoded, pixels, smooth_picture, write_images
+from PIL import Image
+
+from tf_ssl.data import copies, splits
+from tf_ssl.data.groups import Groups
+from tf_ssl.errors import UsageError
+
+
+@pytest.mark.parametrize(
+    ("copied", "text"), [(2, "3 test images"), (5, "5 copies of training images")]
+)
+def test_copies_of_training_images_do_not_pass_for_test_images(copied, text, tmp_path):
+    write_images(tmp_path / "train" / "a", copied)
+    write_images(tmp_path / "train" / "b", 2, seed=1)
+    write_images(tmp_path / "test" / "a", 5)
+    parts = splits.partition(decoded(tmp_path), 0.2, 0, Groups("none", ()))
+    assert parts.describe_scored(len(parts.test)) == text
+
+
+def test_holding_out_is_by_class_and_loses_nothing(tmp_path):
+    for name, count in {"a": 20, "b": 2, "c": 1, "": 3}.items():
+        write_images(tmp_path / name, count)
+    images = decoded(tmp_path).splits["train"]
+    for seed in range(5):
+        kept, held = splits.hold_out(images, 0.2, seed)
+        assert held.labels.tolist() == [0, 0, 0, 0, 1]
+        assert sorted([*kept.rows, *held.rows]) == list(range(26))
+
+
+def test_resized_and_recompressed_copies_are_found_and_look_alikes_are_not(tmp_path):
+    (tmp_path / "train").mkdir()
+    (tmp_path / "test").mkdir()
+    for seed in range(20):
+        smooth_picture(96, 128, seed).save(tmp_path / "train" / f"{seed}.png")
+    smooth_picture(96, 128, 0).save(tmp_path / "test" / "copy as.jpg", quality=60)
+    smooth_picture(96, 128, 1).resize((64, 48)).save(tmp_path / "test" / "copy small.webp")
+    scratched = smooth_picture(96, 128, 2)
+    scratched.paste((255, 0, 255), (60, 40, 68, 52))
+    scratched.save(tmp_path / "test" / "scratched.png")
+    smooth_picture(96, 128, 99).save(tmp_path / "test" / "stranger.png")
+    data = decoded(tmp_path, 32).splits
+    assert copies.among(data["test"], data["train"]).tolist() == [True, True, False, False]
+
+
+def write_patients(folder, patients, nested=False, seed=0):
+    """Every third patient has images in both classes."""
+    images = iter(pixels(1000, 8, seed))
+    for patient in patients:
+        for name in ("ill", "well") if patient % 3 == 0 else [("ill", "well")[patient % 2]]:
+            place = folder / name / (f"p{patient}/scan" if nested else "")
+            place.mkdir(parents=True, exist_ok=True)
+            for i in range(1 + patient % 4):
+                Image.fromarray(next(images)).save(place / f"p{patient}_{name}{i}.png")
+
+
+def patients(images):
+    return {name.rpartition("/")[2].partition("_")[0] for name in images.names}
+
+
+def partition(folder, group_by, seed=0):
+    data = decoded(folder, 8)
+    return splits.partition(data, 0.25, seed, Groups(group_by, data.class_names))
+
+
+@pytest.mark.parametrize("rule", ["auto", "folder", r"pattern:^(p\d+)_", "{}/who.csv:Patient ID"])
+def test_groups_stay_on_one_side(rule, tmp_path):
+    write_patients(tmp_path / "data", range(24), nested=":" not in rule)
+    rows = (f"C:\\scans\\{p.name.upper()};{p.name.split('_')[0]}" for p in tmp_path.rglob("*.png"))
+    text = "\r\n".join(["Study 7;", ";", "File Name; patient_id", *rows, ";", ""])
+    (tmp_path / "who.csv").write_text(text, encoding="utf-8-sig")
+    total = len(list(tmp_path.rglob("*.png")))
+    for seed in range(8):
+        parts = partition(tmp_path / "data", rule.replace("{}", str(tmp_path)), seed)
+        assert not patients(parts.train) & patients(parts.validation)
+        assert set(parts.train.labels) == set(parts.validation.labels) == {0, 1}
+        assert len(parts.train) + len(parts.validation) == total
+        assert 0.2 < len(parts.validation) / total < 0.3
+    parts = partition(tmp_path / "data", "none")
+    assert patients(parts.train) & patients(parts.validation)
+
+
+def test_test_images_of_a_training_patient_are_not_scored(tmp_path):
+    write_patients(tmp_path / "train", range(6), nested=True)
+    write_patients(tmp_path / "val", range(7, 10), nested=True, seed=1)
+    write_patients(tmp_path / "test", range(5, 8), nested=True, seed=2)
+    parts = partition(tmp_path, "auto")
+    assert (patients(parts.test), parts.related) == ({"p6", "p7"}, 2)
+    assert patients(parts.validation) == {"p8", "p9"}
+
+
+def test_a_subfolder_that_every_class_has_is_no_group(tmp_path):
+    for seed, name in enumerate(["train/a", "train/b", "test/a"]):
+        write_images(tmp_path / name / "images", 8, seed=seed)
+    data = decoded(tmp_path)
+    parts = splits.partition(data, 0.25, 0, Groups("auto", "ab"), needs_validation=True)
+    assert (len(parts.train), len(parts.validation), len(parts.test)) == (12, 4, 8)
+
+
+def test_the_pool_loses_the_patients_that_are_scored(run, tiny, tmp_path):
+    write_patients(tmp_path / "pool", range(12))
+    write_patients(tmp_path / "labeled" / "train", range(3), seed=1)
+    write_patients(tmp_path / "labeled" / "test", [4, 5], seed=2)
+    flags = [f"--data={tmp_path / 'pool'}", f"--labeled={tmp_path / 'labeled'}", "--steps=1"]
+    summary = run(tiny, *flags, r"--group_by=pattern:p\d+").summary
+    assert summary["images"] - summary["images_trained_on"] == 1 + 2
+
+
+@pytest.mark.parametrize(
+    ("rule", "table", "message"),
+    [
+        ("patient", b"", "must be auto"),
+        ("folder", b"", "needs subfolders"),
+        ("pattern:(", b"", "no valid regular expression"),
+        ("pattern:^p1_", b"", "p0_ill0.png does not match"),
+        ("pattern:png", b"", "one group"),
+        ("who.csv:patient", b"path,age\n", "columns 'path' and 'patient'"),
+        ("who.csv:patient", b"path,patient\np1_well0.png,x\n", "no 'patient' for ill/p0_ill0"),
+        ("who.csv:patient", b"path,patient\np0_ill0.png,x\np0_ill0.png,y", "more than one"),
+        ("who.csv:patient", "path,patient\né".encode("cp1252"), "CSV UTF-8"),
+        ("absent.csv:patient", b"", "Cannot read"),
+    ],
+)
+def test_an_unknown_group_is_refused(rule, table, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_patients(tmp_path / "data", range(6))
+    (tmp_path / "who.csv").write_bytes(table)
+    with pytest.raises(UsageError, match=message):
+        partition(tmp_path / "data", rule)

@@ -1,0 +1,186 @@
+"""Keeps decoded images on disk from one command to the next.
+
+An entry is two files that only grow: the pixels, and an index of fixed-size records. A record is
+written once its pixels are on the disk, so an interrupted write leaves only a tail to cut off.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import numpy as np
+import platformdirs
+
+from tf_ssl.data.listing import digest
+from tf_ssl.data.settings import CacheSettings
+
+NOT_KEPT = -1
+RECORD = np.dtype(
+    [
+        ("stamp", "<u8"),  # of the file's name, size and times
+        ("start", "<i8"),  # in the pixels, or NOT_KEPT
+        ("shape", "<u2", 2),  # 0 for an image that has not been read
+        ("digest", "<u8"),  # equal for equal pixels
+        ("thumbnail", "u1", 16),
+        ("kind", "i1"),  # this and the next three are a `deep.Extent`; -1 for 8 bits
+        ("low", "<f4"),
+        ("median", "<f4"),
+        ("high", "<f4"),
+    ]
+)
+_COMMIT_SECONDS = 2
+
+# The entries that this process reads from, which it must not evict.
+_mapped: weakref.WeakValueDictionary[Path, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def byte_counts(records: np.ndarray) -> np.ndarray:
+    return 3 * records["shape"].prod(axis=-1, dtype=np.int64)
+
+
+class Entry:
+    """The records of some files, and room for their pixels. This one keeps nothing."""
+
+    def __init__(self, stamps: np.ndarray) -> None:
+        self.records = np.zeros(len(stamps), RECORD)
+        self.records["stamp"], self.records["start"] = stamps, NOT_KEPT
+        self.room = 0
+
+    def to_read(self) -> np.ndarray:
+        """Returns the rows that are new, or that were not kept and now have room."""
+        sizes = byte_counts(self.records) * (self.records["start"] == NOT_KEPT)
+        fits = (sizes > 0) & (sizes.cumsum() <= self.room)
+        return np.flatnonzero(fits | (self.records["shape"][:, 0] == 0))
+
+    def keep(self, row: int, pixels: np.ndarray) -> None:
+        """Stores `records[row]`, and `pixels` if there is room."""
+
+    def pixels(self) -> np.ndarray:
+        return np.empty(0, np.uint8)
+
+
+class _EntryOnDisk(Entry):
+    def __init__(self, stamps: np.ndarray, path: Path, limit: float) -> None:
+        super().__init__(stamps)
+        self._path, self._limit = path, limit
+        known = _intact_records(path)
+        latest = len(known) - 1 - np.unique(known["stamp"][::-1], return_index=True)[1]
+        latest = latest[np.isin(known["stamp"][latest], stamps)]
+        if 2 * len(latest) < len(known) or _size(path) > limit:  # mostly stale, or too large
+            _remove(path)
+            known, latest = known[:0], latest[:0]
+        rows = np.flatnonzero(np.isin(stamps, known["stamp"][latest]))
+        self.records[rows] = known[latest[np.searchsorted(known["stamp"][latest], stamps[rows])]]
+
+        self._end = int(_ends(known).max(initial=0))
+        self._pixel_file, self._index_file = (file.open("ab") for file in _files(path))
+        self._pixel_file.truncate(self._end)
+        self._index_file.truncate(known.nbytes)
+        path.touch()  # the time of last use
+        self._pending: list[int] = []
+        self._committed_at = time.monotonic()
+
+        in_use = sum(map(_size, {path, *_mapped})) + RECORD.itemsize * len(stamps)
+        half_of_free_space = (shutil.disk_usage(path).free - self._end) / 2
+        self.room = int(min(limit - in_use, half_of_free_space))
+
+    def keep(self, row: int, pixels: np.ndarray) -> None:
+        if pixels.nbytes <= self.room:
+            self._pixel_file.write(pixels.tobytes())
+            self.records["start"][row] = self._end
+            self._end += pixels.nbytes
+            self.room -= pixels.nbytes
+        self._pending.append(row)
+        if time.monotonic() - self._committed_at > _COMMIT_SECONDS:
+            self._commit()
+
+    def pixels(self) -> np.ndarray:
+        self._commit()
+        if not self._end:
+            return super().pixels()
+        _mapped[self._path] = mapped = np.memmap(self._path, np.uint8, "r", shape=self._end)
+        return np.asarray(mapped)
+
+    def close(self) -> None:
+        with self._pixel_file, self._index_file:
+            pass
+
+    def _commit(self) -> None:
+        self._pixel_file.flush()
+        os.fsync(self._pixel_file.fileno())
+        self._index_file.write(self.records[self._pending].tobytes())
+        self._index_file.flush()
+        self._pending, self._committed_at = [], time.monotonic()
+        _evict(self._path.parent, self._limit)
+
+
+def folder(settings: CacheSettings) -> Path:
+    return Path(settings.cache_dir or platformdirs.user_cache_dir("tf_ssl")).expanduser()
+
+
+def is_usable(settings: CacheSettings) -> bool:
+    with contextlib.suppress(OSError):
+        if settings.cache_gb:
+            folder(settings).mkdir(mode=0o700, parents=True, exist_ok=True)
+            return os.access(folder(settings), os.W_OK)
+    return False
+
+
+@contextlib.contextmanager
+def open_entry(key: object, stamps: np.ndarray, settings: CacheSettings) -> Iterator[Entry]:
+    """Yields the entry for `key`. Another process that wants it waits, and then finds it filled."""
+    limit = settings.cache_gb * 1e9
+    if limit < 2 * RECORD.itemsize * len(stamps) or not is_usable(settings):
+        yield Entry(stamps)
+        return
+    path = folder(settings) / f"decoded-{digest(ascii((key, RECORD)).encode()):016x}.pixels"
+    with _lock(path), contextlib.closing(_EntryOnDisk(stamps, path, limit)) as entry:
+        yield entry
+
+
+def _intact_records(path: Path) -> np.ndarray:
+    """Returns the index, up to a record that is cut short or whose pixels are."""
+    if not all(file.exists() for file in _files(path)):
+        return np.zeros(0, RECORD)
+    index = _files(path)[1]
+    records = np.fromfile(index, RECORD, count=index.stat().st_size // RECORD.itemsize)
+    return records[np.logical_and.accumulate(_ends(records) <= path.stat().st_size)]
+
+
+def _ends(records: np.ndarray) -> np.ndarray:
+    return np.where(records["start"] == NOT_KEPT, 0, records["start"] + byte_counts(records))
+
+
+def _evict(cache: Path, limit: float) -> None:
+    """Removes the entries that were used longest ago, until the rest are within `limit`."""
+    with contextlib.suppress(FileNotFoundError):  # another process is at it too
+        entries = sorted(cache.glob("decoded-*.pixels"), key=lambda path: path.stat().st_mtime)
+        excess = sum(map(_size, entries)) - limit
+        for path in entries:
+            if excess > 0 and path not in _mapped:
+                with contextlib.suppress(filelock.Timeout), _lock(path).acquire(blocking=False):
+                    excess -= _size(path)
+                    _remove(path)
+
+
+def _remove(path: Path) -> None:
+    """A process that has mapped the pixels can go on reading them."""
+    for file in reversed(_files(path)):
+        file.unlink(missing_ok=True)
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in _files(path) if file.exists())
+
+
+def _files(path: Path) -> tuple[Path, Path]:
+    return path, path.with_suffix(".index")
+
+
+def _lock(path: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(path.with_suffix(".lock"))

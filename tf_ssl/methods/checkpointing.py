@@ -1,0 +1,163 @@
+"""A callback that saves all that the next step depends on: by the clock, and before dying."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from tf_ssl.errors import UsageError
+from tf_ssl.methods import workers
+from tf_ssl.methods.checkpoint_files import Arrays, CheckpointFiles, numbered
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_REMEMBERED_BY_KERAS_CALLBACKS = {
+    keras.callbacks.EarlyStopping: ("wait", "best", "best_epoch", "best_weights"),
+    keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
+    keras.callbacks.ModelCheckpoint: ("best",),
+}
+
+
+class Checkpointing(keras.callbacks.Callback):
+    """Saves weights, optimizer and metrics, but only while they are finite.
+
+    It also saves the attributes that its companions list in `remembered`: numbers, strings, or
+    lists of arrays. It belongs at the end of the list of callbacks, around a `fit` in `watching`.
+    """
+
+    def __init__(self, folder: Path | str, seconds: float) -> None:
+        super().__init__()
+        self._files, self._seconds = CheckpointFiles(Path(folder).expanduser()), seconds
+        self._handlers: dict[int, Any] = {}
+
+    def open(self, model: Any, companions: Sequence[Any]) -> Arrays | None:
+        """Returns the checkpoint that the model and companions were put back to, if any."""
+        self.set_model(model)
+        model.build_optimizer()
+        self._companions, self._strategy = companions, model.distribute_strategy
+        self._unsaved, self._signal, self._saved_at, self._step = False, 0, time.monotonic(), 0
+        self._restored = self._files.newest()
+        if self._restored:
+            self.check(self._restored)
+            self._restore(self._restored)
+        if np.ptp(workers.from_each(self._strategy, int(model.step.numpy()))):
+            raise UsageError(
+                f"The workers found different checkpoints in {self._files.folder}. It must be on "
+                "a file system that all of them share."
+            )
+        return self._restored
+
+    def check(self, arrays: Arrays) -> None:
+        """Refuses a checkpoint of something else, before anything is changed."""
+        for name, variables in self._variables().items():
+            if [v.shape for v in variables] != [a.shape for a in numbered(arrays, name)]:
+                raise UsageError(
+                    f"The checkpoint in {self._files.folder} is of another {name}. Build the same "
+                    "one as before, or choose a new folder."
+                )
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Puts off Ctrl-C and SIGTERM until the current step is done and saved."""
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {each: signal.signal(each, self._on_signal) for each in _SIGNALS}
+        try:
+            yield
+        finally:
+            self._release_signals()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._restored:
+            self._restore_again()
+        elif not self._step:
+            self.save()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._unsaved = True
+        is_due = time.monotonic() - self._saved_at >= self._seconds and math.isfinite(logs["loss"])
+        is_due, stop = workers.from_each(self._strategy, is_due, self._signal).max(axis=0)
+        if is_due or stop:
+            self.save()
+        if stop:
+            self._signal = int(stop)
+            self._release_signals()
+
+    def save(self) -> bool:
+        """Saves the current state if it is finite, and says whether it was."""
+        arrays = {
+            f"{name}/{i}": variable.numpy()
+            for name, variables in self._variables().items()
+            for i, variable in enumerate(variables)
+        }
+        if not all(np.isfinite(a).all() for name, a in arrays.items() if "metrics" not in name):
+            return False
+        for key, owner, name in self._remembered():
+            if isinstance(value := getattr(owner, name), list):
+                arrays |= {f"{key}/{i}": each for i, each in enumerate(value)}
+            elif value is not None:
+                arrays[key] = np.asarray(value)
+        self._step = max(self._step, int(self.model.step.numpy()))  # best weights set it back
+        if workers.is_chief(self._strategy):
+            self._files.write(self._step, arrays)
+        self._unsaved, self._saved_at = False, time.monotonic()
+        if self._signal and workers.count(self._strategy) == 1:  # it came while saving
+            self._release_signals()
+        return True
+
+    def roll_back(self) -> None:
+        """Puts the variables back to the newest checkpoint."""
+        self._assign(self._files.newest() or {})
+
+    def _restore(self, arrays: Arrays) -> None:
+        self._assign(arrays)
+        for key, owner, name in self._remembered():
+            value = arrays[key].item() if key in arrays else numbered(arrays, key) or None
+            if value is not None:
+                setattr(owner, name, value)
+
+    def _restore_again(self) -> None:
+        """Undoes what `fit` and other callbacks reset at the start of training and of an epoch."""
+        self._restore(self._restored or {})
+        self._restored, self._step = None, int(self.model.step.numpy())
+
+    def _assign(self, arrays: Arrays) -> None:
+        for name, variables in self._variables().items():
+            for variable, value in zip(variables, numbered(arrays, name), strict=True):
+                variable.assign(value)
+
+    def _variables(self) -> dict[str, list[keras.Variable]]:
+        encoder = self.model.encoder.variables
+        in_encoder = set(map(id, encoder))
+        return {
+            "encoder": encoder,
+            "model": [each for each in self.model.variables if id(each) not in in_encoder],
+            "optimizer": self.model.optimizer.variables,
+            "metrics": self.model.metrics_variables,
+        }
+
+    def _remembered(self) -> Iterator[tuple[str, Any, str]]:
+        kinds: list[str] = []
+        for owner in self._companions:
+            kinds.append(kind := type(owner).__name__)
+            stock = (v for k, v in _REMEMBERED_BY_KERAS_CALLBACKS.items() if isinstance(owner, k))
+            for name in getattr(owner, "remembered", next(stock, ())):
+                yield f"{kind}{kinds.count(kind)}.{name.lstrip('_')}", owner, name
+
+    def _on_signal(self, number: int, frame: Any) -> None:
+        is_repeat, self._signal = self._signal == number == signal.SIGINT, number
+        if is_repeat or not self._unsaved:
+            self._release_signals()
+
+    def _release_signals(self) -> None:
+        """Gives the signals back to their handlers, with the one that was put off, if any."""
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+        number, self._signal = self._signal, 0
+        if number:
+            signal.raise_signal(number)

@@ -1,0 +1,120 @@
+"""A run's images: opening them, recording which they are, and noticing when they change."""
+
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tf_ssl import storage
+from tf_ssl.data import sources
+from tf_ssl.data.listing import Source
+from tf_ssl.errors import UsageError
+from tf_ssl.runs.messages import say
+from tf_ssl.runs.request import Request
+from tf_ssl.runs.settings import RunSettings
+
+_FILE = "images.npz"
+
+Manifest = dict[str, np.ndarray]
+
+
+class Listed(NamedTuple):
+    data: Source
+    labeled: Source | None
+    side: int  # the shorter side of a typical image
+
+
+class Inputs(NamedTuple):
+    data: sources.Decoded
+    labeled: sources.Decoded | None
+
+    def manifest(self) -> Manifest:
+        """Returns the name, label and digest of every image, by source and split."""
+        manifest = {}
+        for source, decoded in self._asdict().items():
+            for split, images in decoded.splits.items() if decoded else ():
+                names = "\0".join(images.names).encode(errors="surrogateescape")
+                manifest[f"{source}.{split}.names"] = np.frombuffer(names, np.uint8)
+                manifest[f"{source}.{split}.labels"] = images.labels
+                manifest[f"{source}.{split}.digests"] = images.digests
+        return manifest
+
+
+def open_sources(values: Mapping[str, Any]) -> Listed:
+    data = sources.open_source(values.get("data", RunSettings.data))
+    side = sources.typical_side(data)
+    labeled = sources.open_source(values["labeled"]) if "labeled" in values else None
+    if labeled:
+        sources.typical_side(labeled)  # refuses a set without images
+    return Listed(data, labeled, side)
+
+
+def read(listed: Listed, side: int, request: Request) -> Inputs:
+    """Decodes the images, and refuses them if the run exists and has others."""
+    data = sources.decode(listed.data, side, request.values)
+    labeled = listed.labeled and sources.decode(
+        listed.labeled, side, request.values | vars(data.ranges)
+    )
+    inputs = Inputs(data, labeled)
+    recorded = _recorded(request)
+    if recorded and (changes := ", and ".join(_changes(recorded, inputs.manifest()))):
+        raise request.refusal(f"its data has changed: {changes}")
+    for note in (*listed.data.notes, *data.notes):
+        say(note)
+    return inputs
+
+
+def check_trained_on(rows: np.ndarray, request: Request) -> None:
+    recorded = _recorded(request)
+    if recorded and not np.array_equal(recorded["trained_on"], rows):
+        raise request.refusal("other images would now be held out, as with changed groups")
+
+
+def record(inputs: Inputs, trained_on: np.ndarray, request: Request) -> None:
+    if not (request.run_dir / _FILE).exists():
+        with storage.replacing(request.run_dir / _FILE) as file:
+            np.savez_compressed(
+                file, allow_pickle=False, trained_on=trained_on, **inputs.manifest()
+            )
+
+
+def _recorded(request: Request) -> Manifest | None:
+    path = request.run_dir / _FILE
+    if request.config is None or not path.exists():
+        return None
+    try:
+        with np.load(path) as archive:
+            return dict(archive)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UsageError(
+            f"{path} is damaged. If the images are the same as before, delete it."
+        ) from error
+
+
+def _changes(before: Manifest, now: Manifest) -> Iterator[str]:
+    def by_name(manifest: Manifest) -> dict[str, tuple[int, int]]:
+        images: dict[str, tuple[int, int]] = {}
+        for key in (name.removesuffix("names") for name in manifest if name.endswith(".names")):
+            names = manifest[key + "names"].tobytes().decode(errors="surrogateescape").split("\0")
+            where = "{1} of --{0}".format(*key.split("."))
+            entries = zip(manifest[key + "digests"], manifest[key + "labels"], strict=True)
+            images |= {
+                f"{name!r} in {where}": each for name, each in zip(names, entries, strict=False)
+            }
+        return images
+
+    if set(before) == {"trained_on", *now} and all(np.array_equal(before[k], now[k]) for k in now):
+        return
+    old, new = by_name(before), by_name(now)
+    kinds = {
+        "new": [name for name in new if name not in old],
+        "gone or unreadable": [name for name in old if name not in new],
+        "different": [name for name in new if name in old and new[name][0] != old[name][0]],
+    }
+    if not any(kinds.values()):
+        kinds = {"in another class": [name for name in new if new[name] != old[name]]}
+    for kind, names in kinds.items():
+        if names:
+            others = f" and {len(names) - 1:,} more are" if len(names) > 1 else " is"
+            yield f"{names[0]}{others} {kind}"

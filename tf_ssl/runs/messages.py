@@ -1,0 +1,41 @@
+"""Talks to the person watching a command."""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+from tqdm import tqdm
+
+_SKIPPED_SHOWN = 100
+_PLAIN_NUMBERS = {"spread": "{:.3f}", "rank": "{:.1f}"}
+
+
+def say(message: str) -> None:
+    """Prints to standard error, above the progress bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def report_skipped(skipped: Sequence[Mapping[str, str]]) -> None:
+    for entry in skipped[:_SKIPPED_SHOWN]:
+        say(f"Skipped {entry['path']!r}: {entry['reason']}")
+    if len(skipped) > _SKIPPED_SHOWN:
+        say(f"Skipped {len(skipped) - _SKIPPED_SHOWN:,} more files.")
+
+
+def report_copies(count: int) -> None:
+    if count:
+        say(f"Not scored, being the same as training images: {count:,}")
+
+
+def report_unknown(classes: Sequence[str]) -> None:
+    if classes:
+        say(f"Not scored, since no training image has the class: {', '.join(map(repr, classes))}")
+
+
+def score_text(name: str, value: float) -> str:
+    return _PLAIN_NUMBERS.get(name, "{:.1%}").format(value)
+
+
+def duration_text(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
