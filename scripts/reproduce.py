@@ -1,4 +1,4 @@
-"""Rebuilds one of the SLA paper's tables over several seeds, and prints mean and spread.
+"""Rebuilds one of the papers' tables over several seeds, and prints mean and spread.
 
   python scripts/reproduce.py methods --data=tfds:cifar10 [--reduced] [-- MORE TRAIN FLAGS]
 
@@ -45,6 +45,7 @@ class Table(NamedTuple):
     recipe: str
     rows: dict[str, dict[str, Cell]]
     reduced: Values = REDUCED
+    reduced_recipe: str | None = None
 
 
 def beside_baseline(**changes: Any) -> dict[str, Cell]:
@@ -69,7 +70,43 @@ def _methods() -> dict[str, dict[str, Cell]]:
     return {name: {"Accuracy": each} for name, each in cells.items()}
 
 
+def _pretrained_rows(**changes: Values) -> dict[str, dict[str, Cell]]:
+    """Returns a row for each method under each named change, scored by linear evaluation."""
+    linear = ("--protocol=linear",)
+    return {
+        name.replace("_", " "): {
+            title: Cell({"method": title.lower(), **change}, evaluate=linear)
+            for title in _PRETRAINING
+        }
+        for name, change in changes.items()
+    }
+
+
+def _semi_supervised(fraction: float) -> dict[str, Cell]:
+    flags = ("--protocol=finetune", f"--label_fraction={fraction}")
+    return {title: Cell({"method": title.lower()}, evaluate=flags) for title in _PRETRAINING}
+
+
+_PRETRAINING = ("BYOL", "SimCLR")
+_CROPS_ONLY = {"flip": 0.0, "jitter": 0.0, "gray": 0.0, "blur": 0.0, "solarize": 0.0}
+
 TABLES = {
+    "byol_simclr": Table(
+        "byol_cifar10.cfg",
+        _pretrained_rows(Linear={})
+        | {f"Fine-tuned, {share:.0%} of labels": _semi_supervised(share) for share in (0.01, 0.1)},
+        {},
+        "byol_cifar10_cpu.cfg",
+    ),
+    "robustness": Table(
+        "byol_cifar10.cfg",
+        # As in the paper, the gradients of small batches are averaged, and nothing else changes.
+        _pretrained_rows(
+            Full_recipe={}, An_eighth_of_the_batch={"accumulate": 8}, Crops_only=_CROPS_ONLY
+        ),
+        {},
+        "byol_cifar10_cpu.cfg",
+    ),
     "methods": Table("sla_cifar10.cfg", _methods()),
     "transforms": Table(
         "sla_cifar10.cfg", {name: beside_baseline(transforms=name) for name in SETS}
@@ -106,6 +143,7 @@ def train_flags(base: Values, changes: Values, seed: int) -> tuple[str, ...]:
     values: Values = {"transforms": "rotation", "seed": seed, "split_seed": seed} | base | changes
     for length in set(settings.LENGTHS) & set(values):
         values[length] *= values.get("times", 1)
+    values = settings.without_overridden(values, typed=changes)
     read = sorted(set(values) & settings.names_read_by(values["method"]))
     return tuple(settings.as_flags({name: values[name] for name in read}))
 
@@ -174,7 +212,8 @@ def main(arguments: list[str]) -> int:
     options, table_flags = parser.parse_args(arguments[:cut]), arguments[cut + 1 :]
     table, out = TABLES[options.table], options.out
 
-    base = parse_train_flags([f"--flagfile={options.recipe or FLAGS / table.recipe}"])
+    recipe = (options.reduced and table.reduced_recipe) or table.recipe
+    base = parse_train_flags([f"--flagfile={options.recipe or FLAGS / recipe}"])
     for changes in (table.reduced if options.reduced else {}, parse_train_flags(table_flags)):
         base = settings.without_overridden(base | changes, typed=changes)
     base["data"] = options.data
@@ -187,9 +226,9 @@ def main(arguments: list[str]) -> int:
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
         every_run = dict.fromkeys(flags for cell in cells for flags in runs(cell))
         list(pool.map(lambda flags: train(out, flags), every_run))
-    print_table(
-        table, lambda c: scores(c, [kept(out, flags) for flags in runs(c)], out, options.data)
-    )
+        folders = ([kept(out, flags) for flags in runs(cell)] for cell in cells)
+        results = list(pool.map(lambda c, f: scores(c, f, out, options.data), cells, folders))
+    print_table(table, lambda cell: results[cells.index(cell)])
     return 0
 
 

@@ -1,10 +1,11 @@
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import keras
 import pytest
-from helpers import tiny_encoder
+from helpers import CLASSES, tiny_encoder, write_colours
 
 from tf_ssl import train
 from tf_ssl.runs import devices
@@ -66,3 +67,31 @@ def tiny(tmp_path_factory):
     keras.utils.set_random_seed(0)
     tiny_encoder().save(path)
     return f"--encoder={path}"
+
+
+@pytest.fixture
+def no_hub(monkeypatch):
+    def refuse(*arguments):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """Three classes with awkward names, in train/ and test/."""
+    root = tmp_path_factory.mktemp("colours")
+    write_colours(root / "train", 40, 0)
+    write_colours(root / "test", 20, 10)
+    (root / "train" / CLASSES[0] / "<img src=x onerror=alert(2)>.png").write_text("no image")
+    return root
+
+
+@pytest.fixture(scope="session")
+def pretrained_once(run, tiny, colours):
+    return run(tiny, f"--data={colours}", "--steps=20", "--nokeep_best").folder
+
+
+@pytest.fixture
+def byol_run(pretrained_once, tmp_path):
+    return shutil.copytree(pretrained_once, tmp_path / "run")

@@ -7,6 +7,20 @@ from PIL import Image
 
 from tf_ssl.data import sources
 
+# Trains an encoder from a file as a new one is trained.
+FULL_PACE = ["--nokeep_best", "--encoder_rate=1", "--head_warmup=0"]
+CLASSES = ["<script>alert(1)<\\script>", "=1+1", "bleu é"]
+
+
+def write_colours(folder, count, seed, classes=CLASSES):
+    """Noise, so without an 'up', in which each class has a stronger channel."""
+    for name in classes:
+        (folder / name).mkdir(parents=True)
+        channel = CLASSES.index(name) if name in CLASSES else 0
+        for i, image in enumerate(pixels(count, 8, seed + channel) // 2):
+            image[..., channel] += 30
+            Image.fromarray(image).save(folder / name / f"{i}.png")
+
 
 def pixels(count, size=8, seed=0, channels=3):
     height, width = (size, size) if isinstance(size, int) else size

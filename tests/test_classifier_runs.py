@@ -10,25 +10,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_all_close, decoded, pixels, write_images
+from helpers import CLASSES, assert_all_close, decoded, write_colours, write_images
 from PIL import Image
 from scipy.special import softmax
 
 from tf_ssl import evaluate, predict
 from tf_ssl.data import splits
 from tf_ssl.errors import UsageError
-
-CLASSES = ["<b>red", "=1+1", "bleu é"]
-
-
-def write_colours(folder, count, seed, classes=CLASSES):
-    """Noise, so without an 'up', in which each class has a stronger channel."""
-    for name in classes:
-        (folder / name).mkdir(parents=True)
-        channel = CLASSES.index(name) if name in CLASSES else 0
-        for i, image in enumerate(pixels(count, 8, seed + channel) // 2):
-            image[..., channel] += 30
-            Image.fromarray(image).save(folder / name / f"{i}.png")
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +70,7 @@ def test_repeated_transforms_are_dropped_and_real_ones_are_told_apart(run, capsy
 def test_predict_the_saved_model_and_the_stock_file_agree(sla_run, data, tmp_path):
     rows = predictions(tmp_path, f"--run_dir={sla_run.folder}", f"--data={data / 'test'}")
     assert len(rows) == 90
-    assert {row["label"] for row in rows} == {"<b>red", "'=1+1", "bleu é"}
+    assert {row["label"] for row in rows} == {CLASSES[0], "'=1+1", "bleu é"}
     files = tf.stack([tf.io.read_file(row["path"]) for row in rows])
     served = tf.saved_model.load(sla_run.folder / "saved_model").signatures["from_bytes"](
         encoded=files

@@ -62,6 +62,8 @@ def workplace(tmp_path, monkeypatch):
         ("--encoder=empty", "encoder.keras does not exist"),
         ("--method=dino", "--method must be one of byol"),
         ("--encoder=resnet19", "Unknown encoder"),
+        ("--encoder=keras:Nonesuch", "keras.applications has no"),
+        ("--method=simclr --target_decay=0.9", "does not use"),
         ("--encoder=missing.keras", "does not exist"),
         ("--encoder=broken.keras", "Cannot use broken.keras"),
         ("--encoder=tiny.keras --image_size=32", "8 pixels only"),

@@ -21,7 +21,7 @@ every_method = pytest.mark.parametrize("method", METHODS)
 def new_model(method, optimizer=None, **compile_options):
     keras.utils.set_random_seed(0)
     kind = pkgutil.resolve_name(METHODS[method].model)
-    options = {"hidden_size": 16}
+    options = {"hidden_size": 16} if method == "byol" else {}
     if METHODS[method].needs_labels:
         options = {
             "num_classes": 3,
@@ -95,6 +95,22 @@ def test_our_accumulation_on_two_replicas_equals_that_of_keras_on_one(method, tw
         model.fit(IMAGES, LABELS, batch_size=8, epochs=2, verbose=0)
     assert ours.optimizer.iterations.numpy() == 3
     assert_all_close(values(ours.weights), values(stock.weights), atol=1e-4)
+
+
+def test_a_paced_encoder_waits_and_then_takes_a_share_of_each_update(two_replicas):
+    def first_step(*pace):
+        with two_replicas.scope():
+            model = new_model("supervised")
+        model.pace_encoder(*pace)
+        before = values(model.encoder.weights)
+        model.fit(IMAGES, LABELS, verbose=0)
+        return [
+            after - old for after, old in zip(values(model.encoder.weights), before, strict=True)
+        ]
+
+    full, slow = first_step(1), first_step(0.1)
+    assert_all_close(slow, [0.1 * change for change in full[:3]] + full[3:], atol=1e-6)
+    assert not any(change.any() for change in first_step(0.1, 1))
 
 
 @every_method

@@ -84,6 +84,7 @@ def test_a_large_share_of_failures_stops_but_annotations_do_not(tmp_path):
         ("Training", "Testing"),
         ("training_set", "test_set"),
         ("seg_train2", "seg_test2"),
+        ("train/train", "test/test"),
     ],
 )
 def test_splits_are_kept_apart_and_classes_match_by_name(wrapper, train, test, tmp_path):
@@ -107,6 +108,7 @@ def test_splits_are_kept_apart_and_classes_match_by_name(wrapper, train, test, t
         ["train", "val", "valid"],
         ["a/train", "a/test", "b"],
         ["train/train", "train/val"],
+        ["train", "test1"],
     ],
 )
 def test_an_unclear_layout_is_refused(folders, tmp_path):

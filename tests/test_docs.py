@@ -1,13 +1,15 @@
 """Runs the Python of the manual, and checks the flags of its commands."""
 
+import importlib
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import pixels
+from helpers import CLASSES, pixels
 
-from tf_ssl import command_line
+from tf_ssl import auto, command_line
 from tf_ssl.runs import settings
 
 ROOT = Path(__file__).parents[1]
@@ -20,6 +22,25 @@ def test_the_keras_page_runs(tmp_path, monkeypatch):
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "keras.md").read_text(), re.S):
         exec(block, scope)
     assert (tmp_path / "saved_model" / "saved_model.pb").exists()
+
+
+@pytest.mark.usefixtures("no_hub")
+def test_the_walkthrough_runs(colours, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, split in {"photos": "train", "labelled": "test", "new_photos": "test"}.items():
+        shutil.copytree(colours / split, name)
+    for name in ("photos", "new_photos"):
+        shutil.copy(next(Path("labelled").rglob("*.png")), f"{name}/example.jpg")
+    text = (ROOT / "docs" / "walkthrough.md").read_text().replace("--minutes=15", "--minutes=0.01")
+    for module, flags in re.findall(r"^python -m (\S+) (.*)", text, re.M):
+        assert importlib.import_module(module).main(flags.split()) == 0
+    scope = {}
+    exec(*re.findall(r"```python\n(.*?)```", text, re.S), scope)
+    assert scope["answer"]["label"].numpy()[0].decode() in CLASSES
+    assert "Starting from scratch" in capsys.readouterr().err
+
+    auto.main(re.findall(r"tf_ssl\.auto (.*)", text)[0].split())
+    assert len(list(Path("runs/photos/evaluations").glob("compare-*"))) == 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

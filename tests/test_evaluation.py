@@ -1,11 +1,26 @@
+import tracemalloc
+
+import keras
 import numpy as np
 import pytest
 from helpers import assert_all_close, pixels, tiny_encoder, values
+from scipy.special import expit, softmax
 from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import accuracy_score, top_k_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import tf_ssl
-from tf_ssl.evaluation import collapse, probes, scoring
+from tf_ssl.evaluation import (
+    calibration,
+    collapse,
+    linear,
+    logistic,
+    metrics,
+    neighbours,
+    probes,
+    scoring,
+)
 from tf_ssl.evaluation.features import Frozen
 from tf_ssl.evaluation.verdict import Scores, verdict
 
@@ -20,7 +35,124 @@ def test_knn_agrees_with_scikit_learn():
     (bank, labels), (queries, _) = clusters(300, 0), clusters(1100, 1)
     reference = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.1))
     expected = reference.fit(bank, labels).predict(queries)
-    np.testing.assert_array_equal(probes.knn(bank, labels, queries), expected)
+    np.testing.assert_array_equal(probes.knn(bank, labels, queries).argmax(axis=1), expected)
+    shares = probes.knn(bank, labels, queries)[:, ::2]
+    np.testing.assert_allclose(shares, reference.predict_proba(queries), atol=1e-5)
+
+
+def test_knn_on_a_large_bank_needs_little_memory():
+    bank = np.random.default_rng(0).random((100_000, 16), np.float32)
+    tracemalloc.start()
+    probes.knn(bank, np.arange(len(bank)) % 10, bank[:3000], k=200)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.5e9  # all the cosines at once would take 1.2e9
+
+
+@pytest.mark.parametrize("classes", [(0, 2, 4, 6), (2, 4)])
+def test_logistic_regression_agrees_with_scikit_learn(classes):
+    features, labels = clusters(200, 0)
+    features, labels = (each[np.isin(labels, classes)] for each in (features + 5, labels))
+    reference = LogisticRegression(C=1 / (0.05 * len(labels)), tol=1e-8, max_iter=5000)
+    ours = softmax(logistic.fit(features, labels, 8, penalty=0.05)(features), axis=1)
+    expected = reference.fit(features, labels).predict_proba(features)
+    np.testing.assert_allclose(ours[:, classes], expected, atol=2e-3)
+
+
+def test_logistic_regression_fits_each_of_several_labels_alone():
+    features, _ = clusters(100, 0)
+    targets = np.stack([features[:, 0] > 0, np.zeros(100, bool), np.ones(100, bool)], axis=1)
+    ours = expit(logistic.fit(features, targets, 3, penalty=0.1)(features))
+    expected = LogisticRegression(C=0.1).fit(features, targets[:, 0]).predict_proba(features)
+    np.testing.assert_allclose(ours[:, 0], expected[:, 1], atol=2e-3)
+    np.testing.assert_allclose(ours[:, 1:], targets[:, 1:], atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [0.01, 1, 100])
+def test_the_penalty_suits_features_of_any_scale(scale):
+    features, labels = clusters(400, 0)
+    few = (labels == 0) | (np.arange(400) < 60)  # one class is far larger
+    queries, truth = clusters(400, 1)
+
+    def merit(head):
+        return (-calibration.log_loss(head(scale * queries), truth),)
+
+    penalty = logistic.choose_penalty(scale * features[few], labels[few], 7, merit)
+    head = logistic.fit(scale * features[few], labels[few], 7, penalty)
+    assert metrics.top1(head(scale * queries), truth) > 0.7
+
+
+def test_the_linear_layer_follows_nesterov_sgd():
+    features, labels = clusters(16, 0)
+    batches = [(np.float32(features), labels)] * 5
+    heads = linear.fit(batches, (8, 7), steps=5, learning_rates=[0.1, 0.4])
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(7, kernel_initializer="zeros")])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(tf_ssl.SGD(tf_ssl.warmup_cosine(0.4, 5), nesterov=True), loss)
+    model.fit(features, labels, epochs=5, verbose=0)
+    assert_all_close(heads[1], model.get_weights(), atol=1e-5)
+
+
+def test_the_metrics_match_their_definitions():
+    rng = np.random.default_rng(0)
+    scores, labels = rng.normal(size=(300, 9)), rng.integers(0, 9, 300) ** 2 % 9
+    assert metrics.measure(scores, labels) == pytest.approx(
+        {
+            "top1": accuracy_score(labels, scores.argmax(1)),
+            "top5": top_k_accuracy_score(labels, scores, k=5, labels=range(9)),
+            "mean_per_class": np.mean(
+                [np.mean(scores[labels == c].argmax(1) == c) for c in {*labels}]
+            ),
+        }
+    )
+    targets, precisions = scores + rng.normal(size=scores.shape) > 1, []
+    for column, truth in zip(scores.T, targets.T, strict=True):
+        found = np.cumsum(truth[np.argsort(-column)])
+        precision = found / np.arange(1, 301)
+        precisions += [precision[10 * found >= level * truth.sum()].max() for level in range(11)]
+    assert metrics.measure(scores, targets) == pytest.approx({"map": np.mean(precisions)})
+
+
+@pytest.mark.parametrize("exaggeration", [0.2, 5])
+def test_calibration_undoes_a_wrong_temperature(exaggeration):
+    rng = np.random.default_rng(0)
+    logits = 3 * rng.normal(size=(8000, 5))
+    labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    fitted = calibration.fit(exaggeration * logits[:4000], labels[:4000])
+    assert fitted.temperature == pytest.approx(exaggeration, rel=0.06)
+    probabilities = softmax(exaggeration * logits[4000:] / fitted.temperature, axis=1)
+    hits = (probabilities.argmax(1) == labels[4000:])[probabilities.max(1) >= fitted.unsure_below]
+    assert hits.mean() == pytest.approx(calibration.WANTED_ACCURACY, abs=0.02)
+
+
+def test_a_few_right_answers_prove_no_certainty():
+    logits = 50.0 * np.eye(2)[[0, 1, 0, 1]]
+    assert (
+        softmax(logits / calibration.fit(logits, np.array([0, 1, 0, 1])).temperature, 1).max()
+        < 0.95
+    )
+
+
+def test_near_duplicates_are_grouped_despite_a_dominant_direction():
+    rng = np.random.default_rng(0)
+    features = 20 + rng.normal(size=(300, 64)) * np.array([10, *[1] * 63])
+    features[[10, 20]] = features[5] + 0.1 * rng.normal(size=(2, 64))
+    features[200] = features[100]
+    groups = neighbours.near_duplicates(features, 0.9)
+    assert [group.tolist() for group in groups] == [[5, 10, 20], [100, 200]]
+    assert [len(group) for group in neighbours.near_duplicates(np.ones((30, 4)), 0.9)] == [30]
+
+
+def test_proposals_cover_the_clusters_that_have_no_label():
+    labels = np.repeat(np.arange(6), [200, 100, 50, 20, 20, 10])
+    features = 10 * np.eye(8)[labels] + np.random.default_rng(0).normal(size=(400, 8)) / 2
+    assert labels[neighbours.most_useful(features, 6, features[:0], 0)].tolist()[:3] == [0, 1, 2]
+    assert sorted(labels[neighbours.most_useful(features, 4, features[[0, 399]], 0)]) == [
+        1,
+        2,
+        3,
+        4,
+    ]
 
 
 def test_few_label_is_the_nearest_class_mean_of_three():

@@ -51,8 +51,12 @@ def test_every_format_is_turned_upright(orientation, tmp_path):
 
 @pytest.mark.parametrize(
     "metadata",
-    [{"xmp": b'<x tiff:Orientation="6"/>'}, {"exif": b"Exif\0\0no TIFF block"}],
-    ids=["XMP alone", "damaged EXIF"],
+    [
+        {"xmp": b'<x tiff:Orientation="6"/>'},
+        {"exif": b"Exif\0\0no TIFF block"},
+        {"exif": b"Exif\0\0II*\0"},
+    ],
+    ids=["XMP alone", "damaged EXIF", "short EXIF"],
 )
 def test_the_two_decoders_pass_over_the_same_metadata(metadata, tmp_path):
     smooth_picture(16, 24).save(path := tmp_path / "photo.jpg", **metadata)
@@ -200,7 +204,7 @@ def test_a_run_keeps_its_scale_for_every_command(run, tiny, tmp_path):
     output = tmp_path / "out.csv"
     predict.main([f"--run_dir={result.folder}", f"--data={tmp_path / 'new'}", f"--output={output}"])
     _, row = output.read_text().splitlines()
-    assert float(row.split(",")[-1]) == pytest.approx(np.max(expected), abs=1e-5)
+    assert float(row.split(",")[-2]) == pytest.approx(np.max(expected), abs=1e-5)
 
     from_bytes = tf.saved_model.load(result.folder / "saved_model").signatures["from_bytes"]
     served = from_bytes(encoded=[(tmp_path / "new" / "dark.png").read_bytes()])

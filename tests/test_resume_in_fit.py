@@ -78,6 +78,16 @@ def test_changes_are_refused_by_name(tmp_path):
             change()
 
 
+def test_another_dataset_is_noticed(tmp_path):
+    def fit(images):
+        dataset = tf.data.Dataset.from_tensors(images)
+        new_model().fit(dataset, callbacks=[tf_ssl.Resume(tmp_path)], verbose=0)
+
+    fit(IMAGES[:10])
+    with pytest.warns(UserWarning, match="starts with other images"):
+        fit(IMAGES[10:])
+
+
 def test_ctrl_c_saves_and_the_same_model_can_go_on(tmp_path):
     def interrupt(batch, logs):
         if model.step.numpy() == 2:

@@ -1,5 +1,8 @@
 """What is held out: by class, without copies of training images, and in whole groups."""
 
+import itertools
+
+import numpy as np
 import pytest
 from helpers import decoded, pixels, smooth_picture, write_images
 from PIL import Image
@@ -68,7 +71,10 @@ def partition(folder, group_by, seed=0):
 @pytest.mark.parametrize("rule", ["auto", "folder", r"pattern:^(p\d+)_", "{}/who.csv:Patient ID"])
 def test_groups_stay_on_one_side(rule, tmp_path):
     write_patients(tmp_path / "data", range(24), nested=":" not in rule)
-    rows = (f"C:\\scans\\{p.name.upper()};{p.name.split('_')[0]}" for p in tmp_path.rglob("*.png"))
+    rows = (
+        f"C:\\scans\\{p.parent.name}\\{p.name.upper()};{p.name.split('_')[0]}"
+        for p in tmp_path.rglob("*.png")
+    )
     text = "\r\n".join(["Study 7;", ";", "File Name; patient_id", *rows, ";", ""])
     (tmp_path / "who.csv").write_text(text, encoding="utf-8-sig")
     total = len(list(tmp_path.rglob("*.png")))
@@ -91,12 +97,61 @@ def test_test_images_of_a_training_patient_are_not_scored(tmp_path):
     assert patients(parts.validation) == {"p8", "p9"}
 
 
-def test_a_subfolder_that_every_class_has_is_no_group(tmp_path):
-    for seed, name in enumerate(["train/a", "train/b", "test/a"]):
-        write_images(tmp_path / name / "images", 8, seed=seed)
+def test_rare_sets_of_labels_are_held_out_too(tmp_path):
+    write_images(tmp_path, 60)
+    tags = ["|".join(each) for each in itertools.combinations("abcdefghij", 3)]
+    rows = (f"{i:03}.png,{tags[2 * i]}" for i in range(60))
+    (tmp_path / "tags.csv").write_text("\n".join(["path,label", *rows]))
+    assert len(partition(tmp_path / "tags.csv", "auto").validation) == 15
+
+
+def test_a_folder_that_holds_all_the_labels_is_no_group_of_the_pool(tmp_path):
+    write_images(tmp_path / "images", 40)
+    write_images(tmp_path / "extra", 2, seed=1)
+    rows = (f"images/{i:03}.png,{i % 2}" for i in range(16))
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label", *rows]))
+    parts, pool = partition(tmp_path / "labels.csv", "auto"), decoded(tmp_path, 8).splits["train"]
+    assert len(splits.apart_from(pool, parts.validation, parts.groups)) == 42 - 4
+
+
+def test_groups_may_be_named_like_classes(tmp_path):
+    for seed, (name, video) in enumerate(itertools.product("123", "1234")):
+        write_images(tmp_path / name / video, 3, seed=seed)
+    parts = partition(tmp_path, "auto")
+    videos = [{name.split("/")[1] for name in each.names} for each in parts[:2]]
+    assert [len(each) for each in videos] == [3, 1]
+
+
+def test_a_row_for_one_file_gives_no_group_to_its_namesake(tmp_path):
+    for seed, name in enumerate("ab"):
+        write_images(tmp_path / "data" / name, 2, seed=seed)
+    (tmp_path / "who.csv").write_text("path,patient\na/000.png,x\na/001.png,y\n")
+    with pytest.raises(UsageError, match=r"no 'patient' for b/000\.png"):
+        partition(tmp_path / "data", f"{tmp_path}/who.csv:patient")
+
+
+@pytest.mark.parametrize("method", ["supervised", "byol"])
+def test_a_later_run_holds_out_nothing_whose_label_was_taught(method, run, tiny, tmp_path):
+    for seed, name in enumerate("ab"):
+        write_images(tmp_path / name, 10, seed=seed)
+    flags = [f"--data={tmp_path}", "--steps=1", "--held_out=0.5", "--evaluations=1"]
+    first = run(tiny, "--method=supervised", *flags)
+    second = run(f"--encoder={first.folder}", f"--method={method}", *flags, "--seed=1")
+    taught = [np.load(each.folder / "trained_on.npy") for each in (first, second)]
+    np.testing.assert_array_equal(*taught)
+    with np.load(first.folder / "images.npz") as one, np.load(second.folder / "images.npz") as two:
+        np.testing.assert_array_equal(one["trained_on"], two["trained_on"])
+
+
+@pytest.mark.parametrize("subfolders", [["images"], ["day", "night"]])
+def test_subfolders_that_both_splits_have_are_no_groups(subfolders, tmp_path):
+    places = itertools.product(["train/a", "train/b", "test/a"], subfolders)
+    for seed, (name, subfolder) in enumerate(places):
+        write_images(tmp_path / name / subfolder, 8 // len(subfolders), seed=seed)
+    write_images(tmp_path / "test" / "a", 1, seed=99)
     data = decoded(tmp_path)
     parts = splits.partition(data, 0.25, 0, Groups("auto", "ab"), needs_validation=True)
-    assert (len(parts.train), len(parts.validation), len(parts.test)) == (12, 4, 8)
+    assert (len(parts.train), len(parts.validation), len(parts.test)) == (12, 4, 9)
 
 
 def test_the_pool_loses_the_patients_that_are_scored(run, tiny, tmp_path):
@@ -104,7 +159,7 @@ def test_the_pool_loses_the_patients_that_are_scored(run, tiny, tmp_path):
     write_patients(tmp_path / "labeled" / "train", range(3), seed=1)
     write_patients(tmp_path / "labeled" / "test", [4, 5], seed=2)
     flags = [f"--data={tmp_path / 'pool'}", f"--labeled={tmp_path / 'labeled'}", "--steps=1"]
-    summary = run(tiny, *flags, r"--group_by=pattern:p\d+").summary
+    summary = run(tiny, *flags, "--nokeep_best", r"--group_by=pattern:p\d+").summary
     assert summary["images"] - summary["images_trained_on"] == 1 + 2
 
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import keras
 import numpy as np
 import pytest
-from helpers import assert_all_close, pixels, tiny_encoder, write_images
+from helpers import FULL_PACE, assert_all_close, pixels, tiny_encoder, write_images
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -39,7 +39,7 @@ def test_it_learns_the_digits(digits_run):
 def test_the_run_directory_is_complete(digits_run):
     assert {path.name for path in digits_run.folder.iterdir()} == {
         "config.json", "metrics.jsonl", "summary.json", "tensorboard", "checkpoints",
-        "encoder.keras", "saved_model", "images.npz", ".lock",
+        "encoder.keras", "saved_model", "images.npz", ".lock", "pictures", "report.html",
     }  # fmt: skip
     config = digits_run.config
     assert (config["format_version"], config["class_names"]) == (1, list("0123456789"))
@@ -87,7 +87,7 @@ def test_a_constant_encoder_is_collapsed(run, tmp_path, capsys):
 
 def test_a_lasting_non_finite_loss_stops_and_keeps_the_last_good_state(run, tiny, capsys):
     flags = ["--optimizer=sgd", "--learning_rate=1e9", "--weight_decay=1", "--checkpoint_seconds=0"]
-    result = run(tiny, "--steps=500", *flags)
+    result = run(tiny, *FULL_PACE, "--steps=500", *flags)
     assert result.status == 1
     assert 0 < result.summary["steps"] < result.summary["diverged_at_step"] < 50
     assert result.metrics[-2]["loss"] is None
@@ -106,7 +106,9 @@ def test_two_replicas_give_the_same_run(run):
     ("precision", "optimizer"), [("mixed_bfloat16", "lars"), ("mixed_float16", "adamw")]
 )
 def test_mixed_precision_trains_and_saves_float32(run, tiny, precision, optimizer):
-    result = run(tiny, "--steps=20", f"--precision={precision}", f"--optimizer={optimizer}")
+    result = run(
+        tiny, "--nokeep_best", "--steps=20", f"--precision={precision}", f"--optimizer={optimizer}"
+    )
     encoder = keras.saving.load_model(result.folder / "encoder.keras")
     assert {layer.compute_dtype for layer in encoder.layers} == {"float32"}
     start = keras.saving.load_model(tiny.partition("=")[2])
@@ -119,7 +121,7 @@ def test_test_images_change_nothing_that_is_learned(run, tiny, tmp_path):
         for i, name in enumerate("ab"):
             write_images(root / "train" / name, 5, seed=i)
             write_images(root / "test" / name, 3, seed=10 * seed + i + 2)
-        results.append(run(tiny, f"--data={root}", "--epochs=4"))
+        results.append(run(tiny, *FULL_PACE, f"--data={root}", "--epochs=4"))
     assert_all_close(*map(encoder_weights, results), atol=0)
     summary = results[0].summary
     assert (summary["images"], summary["steps"], summary["scored_on"]) == (10, 4, "6 test images")
@@ -149,6 +151,32 @@ def test_a_labeled_set_scores_and_its_queries_leave_the_pool(run, tiny, tmp_path
     assert result.summary["images_trained_on"] == 10 + 6
 
 
+def test_a_trained_encoder_waits_for_the_heads_and_then_moves_gently(run, tiny):
+    start = keras.saving.load_model(tiny.partition("=")[2]).get_weights()
+    flags = [tiny, "--steps=4", "--nokeep_best", "--warmup=0", "--evaluations=1"]
+    assert_all_close(encoder_weights(run(*flags, "--head_warmup=1")), start, atol=0)
+    gentle, full = (
+        np.abs(encoder_weights(run(*flags, *more))[0] - start[0]).mean()
+        for more in ([], ["--encoder_rate=1"])
+    )
+    assert 0 < gentle < full / 10
+
+
+def test_an_encoder_that_validates_worse_than_its_start_is_not_handed_back(run, digits_run, capsys):
+    ruinous = [
+        "--steps=4",
+        "--warmup=0",
+        "--learning_rate=9",
+        "--encoder_rate=1",
+        "--batch_size=16",
+    ]
+    result = run("--method=simclr", f"--encoder={digits_run.folder}", *ruinous)
+    assert result.summary["weights_of_step"] == 0
+    assert result.summary["after"] == result.summary["before"]
+    assert_all_close(encoder_weights(result), encoder_weights(digits_run), atol=0)
+    assert "started from was better" in capsys.readouterr().out
+
+
 def test_minutes_become_steps_once(run, tiny, monkeypatch):
     monkeypatch.setattr(budget, "measure", lambda *_: budget.Pace(600, 600))
     result = run(tiny, "--minutes=335")  # less 15 to start and export, in steps of 10, less 4%
@@ -176,6 +204,6 @@ def test_the_schedule_ends_on_time_when_the_machine_slows(
 
 
 def test_the_trial_leaves_no_mark_on_the_run(run, tiny):
-    timed = run(tiny, "--minutes=0.01")
-    counted = run(tiny, f"--steps={timed.config['steps']}")
+    timed = run(tiny, *FULL_PACE, "--minutes=0.01")
+    counted = run(tiny, *FULL_PACE, f"--steps={timed.config['steps']}")
     assert_all_close(encoder_weights(timed), encoder_weights(counted), atol=0)

@@ -12,7 +12,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from helpers import assert_all_close
+from helpers import FULL_PACE, assert_all_close
 
 from tf_ssl import train
 from tf_ssl.errors import UsageError
@@ -52,7 +52,14 @@ def ending(folder):
 
 
 def test_two_workers_resume_after_one_dies_and_equal_one_device(run, tiny, tmp_path):
-    flags = [tiny, "--steps=40", "--optimizer=sgd", "--batch_size=16", "--precision=float32"]
+    flags = [
+        tiny,
+        *FULL_PACE,
+        "--steps=40",
+        "--optimizer=sgd",
+        "--batch_size=16",
+        "--precision=float32",
+    ]
     command = ["-m", "tf_ssl.train", *flags, f"--run_dir={tmp_path}", "--checkpoint_seconds=0"]
     with two_workers(*command) as (chief, other):
         while chief.poll() is None and not list(tmp_path.glob("checkpoints/step-00000001?.npz")):
@@ -78,7 +85,7 @@ def test_two_workers_fit_a_classifier_to_the_clock(run, tiny, tmp_path):
 
 FIT = """
 import sys, tf_ssl, keras, numpy as np, tensorflow as tf
-from helpers import pixels, tiny_encoder
+from helpers import FULL_PACE, pixels, tiny_encoder
 
 def fit(strategy, folder):
     keras.utils.set_random_seed(0)

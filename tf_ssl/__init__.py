@@ -19,7 +19,9 @@ if not _starting_command:
     from tf_ssl.augment.views import View, view_pair
     from tf_ssl.methods.baselines import DataAugmentation, MultiTask, Supervised
     from tf_ssl.methods.byol import BYOL, TargetEMA
+    from tf_ssl.methods.simclr import SimCLR
     from tf_ssl.methods.sla import SLA
+    from tf_ssl.networks.pretrained import pretrained
     from tf_ssl.networks.resnet import resnet
     from tf_ssl.optimizers import LARS, SGD, warmup_cosine
 
@@ -37,9 +39,11 @@ __all__ = [
     "DataAugmentation",
     "MultiTask",
     "Resume",
+    "SimCLR",
     "Supervised",
     "TargetEMA",
     "View",
+    "pretrained",
     "resnet",
     "view_pair",
     "warmup_cosine",

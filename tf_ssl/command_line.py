@@ -126,15 +126,21 @@ def _value(field: dataclasses.Field, text: Any) -> Any:
     kinds: Sequence[Any] = typing.get_args(field.type) or [field.type]
     kind, *others = kinds
     takes_two = any(typing.get_origin(each) is tuple for each in (field.type, *others))
+    is_list = Ellipsis in others
     if not text:
         raise UsageError(f"--{field.name} is empty. Give it a value, or leave it out.")
     try:
-        value = tuple(map(kind, text.split(",", 1))) if takes_two and "," in text else kind(text)
+        parts = tuple(map(kind, text.split(",", -1 if is_list else 1 if takes_two else 0)))
     except ValueError:
         wanted = (
-            "a whole number" if kind is int else "one number or two" if takes_two else "a number"
+            "a whole number"
+            if kind is int
+            else "one number or two"
+            if takes_two and not is_list
+            else "a number"
         )
         raise UsageError(f"--{field.name} must be {wanted}. Received: {text!r}.") from None
+    value = parts if is_list or len(parts) > 1 else parts[0]
     try:
         settings.check(field, value)
     except UsageError as error:
@@ -143,11 +149,13 @@ def _value(field: dataclasses.Field, text: Any) -> Any:
 
 
 def _help(groups: Groups, usage: str) -> str:
-    lines, shown = [usage.strip()], set[str]()
+    lines, shown = [usage.strip()], set[tuple[str, str]]()
     for group in groups:
         lines += ["", str(group.__doc__)]
-        for field in (field for field in dataclasses.fields(group) if field.name not in shown):
-            shown.add(field.name)
+        for field in dataclasses.fields(group):
+            if (field.name, field.metadata["help"]) in shown:
+                continue
+            shown.add((field.name, field.metadata["help"]))
             choices = field.metadata["choices"]
             text = (f"One of {', '.join(choices)}. " if choices else "") + field.metadata["help"]
             indent = " " * 6
@@ -157,7 +165,7 @@ def _help(groups: Groups, usage: str) -> str:
 
 
 def _default_text(default: Any) -> str:
-    if default is None or default is dataclasses.MISSING:
+    if default in (None, ()) or default is dataclasses.MISSING:
         return ""
     parts = default if isinstance(default, tuple) else [default]
     return "=" + ",".join(f"{part:g}" if isinstance(part, float) else str(part) for part in parts)

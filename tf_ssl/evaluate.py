@@ -1,64 +1,51 @@
-"""Scores a finished classifier, or an ensemble of several, on labelled images.
+"""Scores a finished run on labelled images, and keeps any classifier that it fits.
 
-python -m tf_ssl.evaluate --run_dir=DIR [--run_dir=DIR ...] --data=SOURCE [--ten_crop] [--json]
+python -m tf_ssl.evaluate --run_dir=DIR --data=SOURCE [--protocol=NAME] [--json]
+
+accuracy  the classifier that the run has, or an ensemble of several runs'
+knn       a weighted vote of the nearest training images
+logistic  logistic regression on the frozen encoder
+linear    a dense layer on the frozen encoder, by SGD on augmented images
+finetune  the whole encoder, plain or with --sla
+compare   the run against training from scratch and a stock network; keeps the winner
 """
 
-import dataclasses
 import json
+import time
+from collections.abc import Mapping
+from typing import Any
 
 from tf_ssl import command_line
-from tf_ssl.data import sources
-from tf_ssl.data.settings import CacheSettings
-from tf_ssl.errors import UsageError
-from tf_ssl.runs import directory, finished, messages
-from tf_ssl.settings import Settings, setting
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(Settings):
-    """What to score."""
-
-    data: str = setting("Class subfolders, or tfds:NAME. If it has splits: test, or else val.")
-    protocol: str = setting("What to measure.", "accuracy", choices=("accuracy",))
-    json: bool = setting("Print the result as one JSON object.", False)
+from tf_ssl.protocols import outcome, settings
+from tf_ssl.runs import finished
 
 
 def main(arguments: list[str]) -> int:
-    groups = [finished.ClassifierChoice, EvaluateSettings, CacheSettings]
-    values = command_line.parse(arguments, groups, __doc__)
-    choice, settings = finished.ClassifierChoice.pick(values), EvaluateSettings.pick(values)
-    runs = finished.open_runs(choice)
-
-    source, _ = command_line.open_and_start(lambda: sources.open_held_out(settings.data), values)
-    from tf_ssl.runs import prediction  # needs TensorFlow
-
-    data, classes, _, trained_on = prediction.predict(runs, source, choice.ten_crop, values)
-    (images,) = data.splits.values()
-    messages.report_unknown(data.unknown_classes)
-    labeled = images.labels >= 0
-    if not labeled.any():
-        raise UsageError(f"{settings.data} has no subfolder named after one of the run's classes.")
-    hits, copies = (classes == images.labels)[labeled & ~trained_on], int(sum(labeled & trained_on))
-    if not len(hits):
-        raise UsageError(f"The run was trained on every image in {settings.data}. Give other ones.")
-    messages.report_copies(copies)
-
-    result = {
-        "protocol": settings.protocol,
-        "score": float(hits.mean()),
-        "images": len(hits),
-        "copies_of_training_images": copies,
-        "data": settings.data,
-        "runs": [{"run_dir": str(run.path), "head": run.head} for run in runs],
-        "ten_crop": choice.ten_crop,
-        "unknown_classes": data.unknown_classes,
-        "skipped": data.skipped,
-    }
-    print(
-        json.dumps(result) if settings.json else f"Top-1: {hits.mean():.2%} of {len(hits):,} images"
-    )
-    directory.add_evaluation(runs[0].path, settings.protocol, result)
+    began = time.monotonic()
+    values = command_line.parse(arguments, settings.all_groups(), __doc__)
+    result = run(settings.without_overridden(values, command_line.typed(arguments)), began)
+    print(json.dumps(result) if values.get("json") else outcome.describe(result))
     return 0
+
+
+def run(values: Mapping[str, Any], began: float) -> dict[str, Any]:
+    asked = settings.EvaluateSettings.pick(values)
+    first = finished.open_run(asked.run_dir[0])
+    protocol = asked.protocol or ("accuracy" if first.classifier_folders() else "knn")
+    settings.check(values, protocol)
+    is_fitted = protocol != "accuracy"
+    choice = finished.ClassifierChoice.pick(values)
+    members = [] if is_fitted else finished.open_ensemble(asked.run_dir, choice)
+
+    from tf_ssl.data import sources
+
+    open_source = sources.open_source if is_fitted else sources.open_held_out
+    source, hardware = command_line.open_and_start(lambda: open_source(asked.data), values)
+    from tf_ssl.protocols import evaluation  # needs TensorFlow
+
+    if is_fitted:
+        return evaluation.fit_and_score(first, protocol, source, values, hardware, began)
+    return evaluation.accuracy(first, members, source, values)
 
 
 if __name__ == "__main__":

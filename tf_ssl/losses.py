@@ -15,7 +15,7 @@ def byol_loss(prediction_bd: Tensor, target_bd: Tensor) -> Tensor:
     >>> byol_loss([[1.0, 0.0]], [[0.0, 3.0]]).numpy()  # orthogonal
     array([2.], dtype=float32)
     """
-    difference_bd = _unit(prediction_bd) - ops.stop_gradient(_unit(target_bd))
+    difference_bd = unit(prediction_bd) - ops.stop_gradient(unit(target_bd))
     return ops.sum(ops.square(difference_bd), axis=-1)
 
 
@@ -42,7 +42,8 @@ def _log_softmax(logits: Tensor) -> Tensor:
     return ops.log_softmax(ops.cast(logits, "float32"))
 
 
-def _unit(vectors_bd: Tensor) -> Tensor:
+def unit(vectors_bd: Tensor) -> Tensor:
+    """Returns the vectors along the last axis at length 1."""
     vectors_bd = ops.cast(vectors_bd, "float32")
     squared_norm = ops.sum(ops.square(vectors_bd), axis=-1, keepdims=True)
     return vectors_bd * ops.rsqrt(ops.maximum(squared_norm, 1e-12))

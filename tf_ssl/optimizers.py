@@ -12,6 +12,8 @@ from keras.optimizers.schedules import LearningRateSchedule as Schedule
 class _CoupledMomentum(keras.optimizers.Optimizer):
     """`m = momentum * m + direction; w -= lr * m`, with weight decay inside the direction."""
 
+    nesterov = False
+
     def __init__(
         self, learning_rate: float | Schedule, weight_decay: float, momentum: float, **kwargs: Any
     ) -> None:
@@ -41,7 +43,14 @@ class _CoupledMomentum(keras.optimizers.Optimizer):
         direction = self.direction(gradient, ops.convert_to_tensor(variable), self._decays[index])
         momentum = self._momenta[index] * self.momentum + direction
         self.assign(self._momenta[index], momentum)
-        self.assign_sub(variable, ops.cast(learning_rate, variable.dtype) * momentum)
+        step = direction + self.momentum * momentum if self.nesterov else momentum
+        self.assign_sub(variable, ops.cast(learning_rate, variable.dtype) * step)
+
+    def _get_current_learning_rate(self) -> Tensor:
+        """Under `gradient_accumulation_steps`, Keras's own schedules count batches, not updates."""
+        if isinstance(self._learning_rate, Schedule):
+            return self._learning_rate(self.iterations)
+        return super()._get_current_learning_rate()
 
     def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
         """Turns off Keras's decoupled decay, which would come on top of ours."""
@@ -68,12 +77,17 @@ class SGD(_CoupledMomentum):
         learning_rate: float | Schedule = 0.1,
         weight_decay: float = 0.0,
         momentum: float = 0.9,
+        nesterov: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, weight_decay, momentum, **kwargs)
+        self.nesterov = nesterov
 
     def direction(self, gradient: Tensor, weight: Tensor, decay: float) -> Tensor:
         return gradient + decay * weight
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "nesterov": self.nesterov}
 
 
 @keras.saving.register_keras_serializable("tf_ssl")

@@ -1,10 +1,13 @@
-"""Classifies images with a finished run, and writes a CSV of path, label and probability.
+"""Classifies images with a finished run, and writes a CSV of path, label, probability and unsure.
 
 python -m tf_ssl.predict --run_dir=DIR --data=SOURCE --output=F.csv
 """
 
 import dataclasses
+import statistics
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tf_ssl import command_line
 from tf_ssl.data import sources
@@ -12,37 +15,52 @@ from tf_ssl.data.settings import CacheSettings
 from tf_ssl.runs import finished, spreadsheet
 from tf_ssl.settings import Settings, setting
 
-COLUMNS = ("path", "label", "probability")
+COLUMNS = ("path", "label", "probability", "unsure")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PredictSettings(Settings):
     """What to classify."""
 
-    data: str = setting("An image, a folder of images at any depth, or tfds:NAME.")
+    run_dir: list[str] = setting("A finished run. Repeat the flag for an ensemble of several.")
+    data: str = setting("An image, a folder of images at any depth, a CSV file or tfds:NAME.")
     output: str = setting(
         "The CSV file to write. It replaces earlier predictions, and nothing else."
     )
+    unsure_below: float | None = setting(
+        "A lower probability is marked unsure. The default comes from validation images.",
+        None, low=0, high=1,
+    )  # fmt: skip
 
 
 def main(arguments: list[str]) -> int:
-    groups = [finished.ClassifierChoice, PredictSettings, CacheSettings]
+    groups = [PredictSettings, finished.ClassifierChoice, finished.VotingSettings, CacheSettings]
     values = command_line.parse(arguments, groups, __doc__)
-    choice, settings = finished.ClassifierChoice.pick(values), PredictSettings.pick(values)
-    runs, output = finished.open_runs(choice), Path(settings.output).expanduser()
-    spreadsheet.check_output(output, COLUMNS)
+    settings = PredictSettings.pick(values)
+    members = finished.open_ensemble(settings.run_dir, finished.ClassifierChoice.pick(values))
+    spreadsheet.check_output(output := Path(settings.output).expanduser(), COLUMNS)
 
     source, _ = command_line.open_and_start(lambda: sources.open_whole(settings.data), values)
     from tf_ssl.runs import prediction  # needs TensorFlow
 
-    data, classes, probabilities, _ = prediction.predict(runs, source, choice.ten_crop, values)
-    paths = (path for images in data.splits.values() for path in images.paths)
-    labels = (data.class_names[index] for index in classes)
-    spreadsheet.write(
-        output, COLUMNS, zip(paths, labels, map("{:.6f}".format, probabilities), strict=True)
-    )
-    print(f"Wrote {len(classes):,} predictions to {output}")
+    usual = statistics.mean(member.card.unsure_below for member in members)
+    threshold = values.get("unsure_below", usual)
+    _, chunks = prediction.predict(members, source, values.get("ten_crop", False), values)
+    rows = [row for chunk in chunks for row in _rows(chunk, members[0].card, threshold)]
+    spreadsheet.write(output, COLUMNS, rows)
+    unsure = sum(row[-1] == "yes" for row in rows)
+    print(f"Wrote {len(rows):,} predictions to {output}; {unsure:,} unsure (below {threshold:.0%})")
     return 0
+
+
+def _rows(chunk: Any, card: finished.Card, threshold: float) -> Iterator[tuple[str, ...]]:
+    """With several labels an image, each that is likelier than not gets a row."""
+    for path, probabilities in zip(chunk.images.paths, chunk.probabilities, strict=True):
+        likely = (probabilities >= 0.5).nonzero()[0].tolist() if card.is_multi_label else []
+        for label in likely or [probabilities.argmax()]:
+            probability = probabilities[label]
+            unsure = "no" if probability >= threshold else "yes"
+            yield path, card.class_names[label], f"{probability:.6f}", unsure
 
 
 if __name__ == "__main__":

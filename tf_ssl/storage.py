@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,6 +25,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_output(path: Path, is_ours: Callable[[BinaryIO], bool]) -> None:
+    """Refuses a path that cannot be written, or that holds anything but an earlier such output."""
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)) or (
+        path.exists() and not path.is_file()
+    ):
+        raise UsageError(f"Cannot write {path}. Give --output a file in a folder that exists.")
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not is_ours(file):
+                raise UsageError(
+                    f"{path} holds something else, so it stays. Choose another --output."
+                )
 
 
 def sync(path: Path) -> None:

@@ -41,8 +41,8 @@ def run(given: Mapping[str, Any], began: float) -> tuple[Path, dict[str, Any]]:
         say(f"{asked.run_dir} is already finished. Nothing was changed.")
         return asked.run_dir, summary
 
-    directory.check_writable(asked.run_dir)
-    place = cluster.place()
+    if (place := cluster.place()).is_chief:
+        directory.check_writable(asked.run_dir)
     with storage.claimed(asked.run_dir) if place.is_chief else contextlib.nullcontext():
         asked = request.make(given)  # another process may have had the folder until just now
         values = asked.values

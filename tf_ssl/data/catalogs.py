@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_ssl.data.listing import Source, Split, file_stamp
+from tf_ssl.data.listing import Source, Split, file_stamp, label_set
 from tf_ssl.errors import UsageError
 
 DIGITS = "sklearn:digits"
@@ -69,17 +69,18 @@ def open_tfds(name: str) -> Source:
         raise UsageError(
             f"{builder.data_dir} is not in TFRecord format. Point TFDS_DATA_DIR to another folder."
         )
-    label = features.get("label")
+    key = "label" if "label" in features else "labels"  # several an image, as in Pascal VOC
+    label = getattr(features.get(key), "feature", features.get(key))
     names = label.names if isinstance(label, tfds.features.ClassLabel) else []
     splits = {
-        ours: _tfds_split(f"{name}/{theirs}/", builder.info.splits[theirs].filepaths, names)
+        ours: _tfds_split(f"{name}/{theirs}/", builder.info.splits[theirs].filepaths, key, names)
         for ours, theirs in (("train", "train"), ("val", "validation"), ("test", "test"))
         if theirs in builder.info.splits
     }
     return Source(name, splits)
 
 
-def _tfds_split(root: str, filepaths: list[Any], class_names: list[str]) -> Split:
+def _tfds_split(root: str, filepaths: list[Any], key: str, class_names: list[str]) -> Split:
     """Reads the shards directly, because TFDS cannot fetch one TFRecord example by its number."""
     import tensorflow as tf
 
@@ -93,8 +94,8 @@ def _tfds_split(root: str, filepaths: list[Any], class_names: list[str]) -> Spli
     for number, shard in enumerate(shards):
         try:
             for start, record in _records(shard):
-                label = features(record)["label"].int64_list.value[0] if class_names else -1
-                classes.append(class_names[label] if label >= 0 else None)  # hidden labels are -1
+                labels = features(record)[key].int64_list.value if class_names else ()
+                classes.append(label_set(class_names[i] for i in labels if i >= 0))  # -1 is hidden
                 shard_of.append(number)
                 starts.append(start)
         except Exception as error:  # a damaged record can fail in many ways

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import struct
 import threading
 import warnings
 from collections.abc import Iterator
@@ -129,7 +130,9 @@ def _orientation(image: Image.Image) -> int:
     Pillow turns TIFF upright as it loads, and so does the HEIC plugin.
     """
     exif = Image.Exif()
-    with contextlib.suppress(SyntaxError):  # a damaged block leaves the pixels readable
+    with contextlib.suppress(
+        SyntaxError, struct.error
+    ):  # a damaged block leaves the pixels readable
         exif.load(image.info.get("exif") or b"")
     return exif.get(ExifTags.Base.Orientation, 1)
 

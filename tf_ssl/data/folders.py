@@ -11,7 +11,15 @@ from tf_ssl.data.decoding import has_image_suffix
 from tf_ssl.data.listing import Source, Split, file_stamp
 from tf_ssl.errors import UsageError
 
-_CLUTTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"}
+_CLUTTER = {
+    "__MACOSX",
+    "Thumbs.db",
+    "desktop.ini",
+    "@eaDir",
+    "lost+found",
+    "System Volume Information",
+    "$RECYCLE.BIN",
+}
 
 
 class _Contents(NamedTuple):
@@ -23,11 +31,11 @@ def open_folder(name: str) -> Source:
     root = Path(name).expanduser()
     if not root.is_dir():
         problem = "is a file" if root.exists() else "does not exist"
-        raise UsageError(f"{name} {problem}. Give a folder of images, or tfds:NAME.")
+        raise UsageError(f"{name} {problem}. Give a folder of images, a CSV file or tfds:NAME.")
     root = _unwrapped(root)
     folders = _split_folders(root)
     splits = {
-        split: _list_split(folder, refuse_splits=split == "train")
+        split: _list_split(_undoubled(folder), refuse_splits=split == "train")
         for split, folder in (folders or {"train": root}).items()
     }
     if not splits["train"].size:
@@ -79,12 +87,20 @@ def _unwrapped(root: Path) -> Path:
         root = folders[0]
 
 
+def _undoubled(folder: Path) -> Path:
+    """Steps from train/ into train/train/, which is how an archive of one split unpacks."""
+    inner = folder / folder.name
+    return inner if inner.is_dir() and _contents(folder) == ([inner], []) else folder
+
+
 def _split_folders(root: Path) -> dict[str, Path]:
     """Returns the folder of each split, or nothing if `root` is itself the training images."""
     folders = _contents(root).folders
     if splits := layout.splits_among(folders):
         return splits
     named = [folder for folder in folders if layout.is_split_name(folder.name)]
+    if named:  # beside train/, test1/ is no class
+        named = [each for each in folders if layout.is_split_name(each.name.rstrip("0123456789_"))]
     if any(not folder.name.lower().startswith("train") for folder in named):
         raise layout.unclear(named)
     # A folder of images called "train", beside other folders, is a class: the vehicle.

@@ -1,13 +1,14 @@
 """Names the group that an image belongs to: a patient, a video, a burst."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import numpy as np
 
 from tf_ssl.data import table
 from tf_ssl.data.image_set import ImageSet
+from tf_ssl.data.settings import IN_A_TABLE
 from tf_ssl.errors import UsageError
 
 ALONE = -1
@@ -30,6 +31,13 @@ class Groups:
 
         return np.fromiter(map(number, images.names), int, len(images))
 
+    def are_generic(self, images: ImageSet, others: ImageSet) -> bool:
+        """Guessed groups that are all on both sides are names such as day/ and night/."""
+        if not (self.is_guess and images and others):
+            return False
+        own = np.setdiff1d(self.of(images), [ALONE])
+        return len(own) > 0 and bool(np.isin(own, self.of(others)).all())
+
     def among(self, images: ImageSet, others: ImageSet) -> np.ndarray:
         """Says for each of `images` whether `others` has one of its group."""
         if not (images and others):
@@ -42,16 +50,23 @@ def namer(group_by: str, class_names: Collection[str] = ()) -> Namer:
     if group_by == "none":
         return lambda name, folder: None
     if group_by in ("auto", "folder"):
-        classes = set(class_names)
-        return lambda name, _: next((p for p in name.split("/")[:-1] if p not in classes), None)
+        return _by_folder(set(class_names))
     if group_by.startswith("pattern:"):
         return _by_pattern(group_by.removeprefix("pattern:"))
-    if match := re.fullmatch(r"(.+\.[ct]sv):(.+)", group_by, re.IGNORECASE):
+    if match := IN_A_TABLE.fullmatch(group_by):
         return _by_column(Path(match[1]).expanduser(), match[2])
     raise UsageError(
         "--group_by must be auto, none, folder, pattern:REGEX or FILE.csv:COLUMN. "
         f"Received: {group_by!r}."
     )
+
+
+def _by_folder(classes: set[str]) -> Namer:
+    def group(name: str, folder: str) -> str | None:
+        folders = name.split("/")[:-1]
+        return next(iter(folders[1:] if folders and folders[0] in classes else folders), None)
+
+    return group
 
 
 def _by_pattern(text: str) -> Namer:
@@ -71,24 +86,15 @@ def _by_pattern(text: str) -> Namer:
 
 def _by_column(path: Path, column: str) -> Namer:
     """Matches an image with the rows whose path ends most like its own."""
-    by_ending: dict[str, str | None] = {}  # None where rows disagree
-    for listed, cell in table.read_columns(path, table.PATH_HEADINGS, [column]):
-        for ending in _endings(listed):
-            agrees = by_ending.get(ending, cell.casefold()) == cell.casefold()
-            by_ending[ending] = cell.casefold() if agrees else None
+    rows = table.read_columns(path, table.PATH_HEADINGS, [column])
+    cells = table.ByEnding((listed, cell.casefold()) for listed, cell in rows if cell)
 
     def group(name: str, folder: str) -> str:
-        endings = (*_endings(f"{folder}/{name}"), table.path_key(Path(name).stem))
-        found = next((by_ending[ending] for ending in endings if ending in by_ending), "")
-        if not found:
-            count = "no" if found == "" else "more than one"
+        forms = (f"{folder}/{name}", name, str(Path(name).with_suffix("")))
+        found = next(filter(None, (cells.matches(form, whole=True) for form in forms)), set[str]())
+        if len(found) != 1:
+            count = "more than one" if found else "no"
             raise UsageError(f"{path} gives {count} {column!r} for {name}. Give it exactly one.")
-        return found
+        return found.pop()
 
     return group
-
-
-def _endings(path: str) -> Iterator[str]:
-    """Yields the path, longest first, without more and more of its folders."""
-    parts = table.path_key(path).split("/")
-    return ("/".join(parts[i:]) for i in range(len(parts)))

@@ -9,6 +9,7 @@ import numpy as np
 from tf_ssl.data.store import PixelStore
 
 NO_LABEL = -1
+_SMALLEST_STRATUM = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +17,7 @@ class ImageSet:
     store: PixelStore
     rows: np.ndarray  # in the store
     labels: np.ndarray  # indices into the source's class names, or NO_LABEL
+    has_label_sets: bool = False  # if so, each class is a set of labels
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -40,6 +42,22 @@ class ImageSet:
     def thumbnails(self) -> np.ndarray:
         """Each middle square as 4 x 4 grays: uint8 [N, 16]."""
         return self.store.records["thumbnail"][self.rows]
+
+    @property
+    def strata(self) -> np.ndarray:
+        """The labels, for sharing images out by class. Rare sets of labels count as one class."""
+        if not self.has_label_sets:
+            return self.labels
+        _, places, counts = np.unique(self.labels, return_inverse=True, return_counts=True)
+        is_rare = (counts[places] < _SMALLEST_STRATUM) & (self.labels != NO_LABEL)
+        return np.where(is_rare, self.labels[is_rare].max(initial=0), self.labels)
+
+    def at_side(self, side: int) -> Self:
+        """Returns the same images, decoded with another shorter side."""
+        if side == self.store.side:
+            return self
+        store = self.store.part_at(self.rows, side)
+        return dataclasses.replace(self, store=store, rows=np.arange(len(self)))
 
     def labeled(self) -> Self:
         return self[self.labels != NO_LABEL]

@@ -18,6 +18,10 @@ def is_split_name(name: str) -> bool:
     return name.lower() in _SPLIT_BY_WORD
 
 
+def split_named(name: str) -> str:
+    return _SPLIT_BY_WORD[name.lower()]
+
+
 def splits_among(folders: Sequence[Path]) -> dict[str, Path]:
     """Returns the folders that are train, val and test, if there is a train and another.
 

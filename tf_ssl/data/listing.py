@@ -1,11 +1,14 @@
 """What a source holds, before any of it is decoded."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+
+# Joins the labels of an image that has several. No name of a folder can hold it.
+LABEL_SEPARATOR = "\0"
 
 Encoded = Path | bytes | np.ndarray
 
@@ -29,6 +32,11 @@ class Source(NamedTuple):
     name: str
     splits: dict[str, Split]  # "train", and perhaps "val" and "test"
     notes: Sequence[str] = ()  # to tell the user
+
+
+def label_set(labels: Iterable[str]) -> str | None:
+    """Returns one class name for all of an image's labels."""
+    return LABEL_SEPARATOR.join(sorted(set(labels))) or None
 
 
 def file_stamp(path: Path | str) -> tuple[int, ...]:

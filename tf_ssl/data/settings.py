@@ -1,11 +1,16 @@
 """The settings of reading images."""
 
 import dataclasses
+import re
 
 from tf_ssl.errors import UsageError
 from tf_ssl.settings import Settings, setting
 
 Range = tuple[float, float]
+
+IN_A_TABLE = re.compile(
+    r"(?!pattern:)(.+\.[ct]sv):(.+)", re.IGNORECASE
+)  # a --group_by of FILE:COLUMN
 
 # The largest photos, from pixel-shift cameras, have about 400 million.
 MOST_PIXELS = 500_000_000

@@ -1,17 +1,16 @@
 """Opens a SOURCE, and reads it into labelled images."""
 
-import contextlib
 import dataclasses
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tf_ssl.data import cache, catalogs, deep, folders
+from tf_ssl.data import cache, catalogs, deep, folders, labels_file
 from tf_ssl.data.decoding import FORMATS, UnreadableImage, has_image_suffix, shorter_side
 from tf_ssl.data.image_set import NO_LABEL, ImageSet
-from tf_ssl.data.listing import Source
+from tf_ssl.data.listing import LABEL_SEPARATOR, Source
 from tf_ssl.data.settings import CacheSettings, Ranges
 from tf_ssl.data.store import PixelStore
 from tf_ssl.errors import UsageError
@@ -30,23 +29,45 @@ class Decoded(NamedTuple):
     ranges: Ranges
     notes: list[str]  # to tell the user
 
+    @property
+    def is_multi_label(self) -> bool:
+        """If so, each of `class_names` is a set of labels, from any split."""
+        return any(LABEL_SEPARATOR in name for name in self.class_names)
+
+    @property
+    def single_labels(self) -> list[str]:
+        return sorted(set().union(*map(labels_in, self.class_names)))
+
+    def sets(self, labels: Sequence[str]) -> np.ndarray:
+        """Returns which of `labels` each of `class_names` holds: bool [sets, labels]."""
+        sets = [*map(labels_in, self.class_names)]
+        return np.array([[label in each for label in labels] for each in sets])
+
+    def targets(self, images: ImageSet, labels: Sequence[str]) -> np.ndarray:
+        """Returns class indices; or with several labels an image, bool [images, labels]."""
+        return self.sets(labels)[images.labels] if self.is_multi_label else images.labels
+
+
+def labels_in(class_name: str | None) -> set[str]:
+    return set(class_name.split(LABEL_SEPARATOR) if class_name else ())
+
 
 def is_catalog(name: str) -> bool:
     return name.startswith((catalogs.DIGITS, catalogs.TFDS_PREFIX))
 
 
 def open_source(name: str) -> Source:
-    """Lists a folder, `tfds:NAME` or the digits."""
+    """Lists a folder, a CSV file, `tfds:NAME` or the digits."""
     if name == catalogs.DIGITS:
         return catalogs.open_digits()
     if name.startswith(catalogs.TFDS_PREFIX):
         return catalogs.open_tfds(name)
-    return folders.open_folder(name)
+    return labels_file.open_csv(name) if _is_table(name) else folders.open_folder(name)
 
 
 def open_whole(name: str) -> Source:
     """Lists everything in a source, whatever its layout, or one file."""
-    return open_source(name) if is_catalog(name) else folders.open_whole(name)
+    return open_source(name) if is_catalog(name) or _is_table(name) else folders.open_whole(name)
 
 
 def open_held_out(name: str) -> Source:
@@ -60,16 +81,18 @@ def open_held_out(name: str) -> Source:
 
 def typical_side(source: Source) -> int:
     """Returns the median shorter side of a few training images; refuses fewer than two."""
-    train, sides = source.splits["train"], []
+    train, sides, failure = source.splits["train"], [], ""
     for row in np.random.default_rng(0).permutation(train.size):
-        with contextlib.suppress(UnreadableImage):
+        try:
             sides.append(shorter_side(train.fetch(row)))
+        except UnreadableImage as error:
+            failure = f" ({train.root}{train.names[row]}: {error})"
         if len(sides) == _SAMPLE_SIZE:
             break
     if len(sides) < 2:
         raise UsageError(
-            f"{source.name} has {'only one' if sides else 'no'} readable training image, and at "
-            f"least 2 are needed. Add images in one of these formats: {', '.join(FORMATS)}."
+            f"{source.name} has {'only one' if sides else 'no'} readable training image{failure}, "
+            f"and at least 2 are needed, in one of these formats: {', '.join(FORMATS)}."
         )
     return statistics.median_low(sides)
 
@@ -109,20 +132,28 @@ def decode(
         name: [source.splits[name].class_names[i] for i in map(int, rows)]
         for name, rows in readable.items()
     }
+    everywhere = {name for each in classes.values() for name in each if name}
     if class_names is None:
-        found = sorted({name for name in classes["train"] if name})
-        class_names = found if len(found) > 1 else []
+        has_sets = any(LABEL_SEPARATOR in name for name in everywhere) or "train" not in classes
+        found = everywhere if has_sets else {name for name in classes["train"] if name}
+        class_names = sorted(found) if len(found) > 1 else []
     index: dict[str | None, int] = {name: i for i, name in enumerate(class_names)}
     splits = {
         name: ImageSet(
-            stores[name], rows, np.array([index.get(c, NO_LABEL) for c in classes[name]], int)
+            stores[name],
+            rows,
+            np.array([index.get(c, NO_LABEL) for c in classes[name]], int),
+            has_label_sets=any(LABEL_SEPARATOR in each for each in class_names),
         )
         for name, rows in readable.items()
     }
-    everywhere = {name for each in classes.values() for name in each if name}
     unknown = sorted(everywhere - set(class_names)) if class_names else []
     notes += _streaming_notes(sum(store.streamed for store in stores.values()), settings)
     return Decoded(source.name, splits, class_names, unknown, skipped, ranges, notes)
+
+
+def _is_table(name: str) -> bool:
+    return name.lower().endswith((".csv", ".tsv"))
 
 
 def _fitted_ranges(store: PixelStore, kinds: list[str]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tf_ssl.data import copies
 from tf_ssl.data.groups import ALONE, Groups
@@ -10,6 +11,7 @@ from tf_ssl.data.image_set import NO_LABEL, ImageSet
 from tf_ssl.data.sources import Decoded
 from tf_ssl.errors import UsageError
 
+SHARE_OF_FEW_LABELS = 0.3  # that is held out when it must both choose and score
 _MOST_HELD_OUT = 5000
 
 
@@ -20,6 +22,7 @@ class Parts(NamedTuple):
     copies: int  # of training images, left out of the two
     related: int  # to training images by their group, and left out too
     only_copies: bool  # are there for the final score
+    groups: Groups  # none, if a guess at them came to nothing
     notes: list[str]  # to tell the user
 
     def describe_scored(self, count: int) -> str:
@@ -29,62 +32,88 @@ class Parts(NamedTuple):
 
 
 def partition(
-    data: Decoded, share: float, seed: int, groups: Groups, *, needs_validation: bool = False
+    data: Decoded,
+    share: float,
+    seed: int,
+    groups: Groups,
+    *,
+    needs_validation: bool = False,
+    taught: ArrayLike = (),
 ) -> Parts:
-    """Returns the source's own splits; if those leave nothing to score on, holds out `share`."""
+    """Returns the source's own splits; if those leave nothing to score on, holds out `share`.
+
+    `taught` has the digests of images whose labels the encoder knows; none of those is scored.
+    """
     train, notes = data.splits["train"], list[str]()
     held = {name: data.splits.get(name, train[:0]).labeled() for name in ("val", "test")}
+    if any(groups.are_generic(images, train) for images in held.values()):
+        groups = Groups("none", ())
+        notes.append(
+            "The training and held-out images have the same subfolders. If those are groups, such "
+            "as patients, the score is too high."
+        )
     related = copied = 0
     for name, images in held.items():
         shares_a_group = groups.among(images, train)
         if images and shares_a_group.all():
-            problem = f"Every image in {name}/ has the group of a training image"
-            if not groups.is_guess:
-                raise UsageError(f"{problem}. Move whole groups there, or remove the folder.")
-            notes.append(f"{problem}, if subfolders are groups. If so, the score is too high.")
-        else:
-            held[name], related = images[~shares_a_group], related + int(shares_a_group.sum())
+            raise UsageError(
+                f"Every image in {name}/ has the group of a training image. Move whole groups "
+                "there, or remove the folder."
+            )
+        held[name], related = images[~shares_a_group], related + int(shares_a_group.sum())
     if not held["val"] and (needs_validation or not held["test"]):
-        train, held["val"], said = _hold_out_groups(train, share, seed, groups)
+        is_fixed = np.isin(train.digests, taught)
+        train, held["val"], said = _hold_out_groups(train, share, seed, groups, is_fixed)
         notes += said
+        if groups.is_guess and not said and not held["test"]:
+            groups = Groups("none", ())
 
     only_copies = False
     for name, images in held.items():
-        is_copy = copies.among(images, train)
+        is_copy = copies.among(images, train) | np.isin(images.digests, taught)
         only_copies = bool(is_copy.all()) if images else only_copies
         if not is_copy.all():  # otherwise they stay, and the score says what it rests on
             held[name], copied = images[~is_copy], copied + int(is_copy.sum())
     validation = apart_from(held["val"], held["test"], groups) or held["val"]
-    return Parts(train, validation, held["test"], copied, related, only_copies, notes)
+    return Parts(train, validation, held["test"], copied, related, only_copies, groups, notes)
 
 
 def apart_from(images: ImageSet, others: ImageSet, groups: Groups) -> ImageSet:
     """Leaves out the images of which `others` has a copy, or a member of the same group."""
-    shares_a_group = groups.among(images, others)
-    if not (groups.is_guess and shares_a_group.all()):
-        images = images[~shares_a_group]
+    if not groups.are_generic(images, others):
+        images = images[~groups.among(images, others)]
     return images[~copies.among(images, others)]
 
 
 def hold_out(
-    images: ImageSet, share: float, seed: int, group_of: np.ndarray | None = None
+    images: ImageSet,
+    share: float,
+    seed: int,
+    group_of: np.ndarray | None = None,
+    is_fixed: np.ndarray | bool = False,
 ) -> tuple[ImageSet, ImageSet]:
-    """Splits off about `share` of each class: at least one image or group, and never all."""
+    """Splits off about `share` of each class: at least one image or group, and never all.
+
+    Images that `is_fixed` marks stay, with their groups.
+    """
     labeled = images.labels != NO_LABEL
     share = min(share, _MOST_HELD_OUT / max(labeled.sum(), 1))
-    counts = np.bincount(images.labels[labeled], minlength=1)
+    counts = np.bincount(images.strata[labeled], minlength=1)
     quota = np.minimum(np.maximum(np.round(share * counts), 1), counts - 1)
     rng = np.random.default_rng(seed)
     if group_of is None:
-        held = labeled & (rank_in_class(images.labels, rng) < quota[images.labels])
+        free = np.where(is_fixed, NO_LABEL, images.strata)
+        held = (free != NO_LABEL) & (rank_in_class(free, rng) < quota[free])
     else:
-        held = _whole_groups(images.labels, group_of, counts, quota, rng)
+        is_fixed = is_fixed | np.isin(group_of, group_of[is_fixed & (group_of != ALONE)])
+        free = np.where(is_fixed, NO_LABEL, images.strata)
+        held = _whole_groups(free, group_of, counts, quota, rng)
     return images[~held], images[held].labeled()
 
 
-def per_class(images: ImageSet, count: int, seed: int) -> ImageSet:
+def per_class(images: ImageSet, count: int | np.ndarray, seed: int) -> ImageSet:
     """Returns `count` images of each class; at one seed, a smaller set lies within a larger."""
-    return images[rank_in_class(images.labels, np.random.default_rng([seed, 1])) < count]
+    return images[rank_in_class(images.strata, np.random.default_rng([seed, 1])) < count]
 
 
 def rank_in_class(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -96,16 +125,16 @@ def rank_in_class(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _hold_out_groups(
-    images: ImageSet, share: float, seed: int, groups: Groups
+    images: ImageSet, share: float, seed: int, groups: Groups, is_fixed: np.ndarray
 ) -> tuple[ImageSet, ImageSet, list[str]]:
     """Holds out whole groups. Subfolders that are too few for that are taken for no groups."""
-    plain = hold_out(images, share, seed)
+    plain = hold_out(images, share, seed, is_fixed=is_fixed)
     group_of = groups.of(images) if plain[1] else np.array([ALONE])
     if (group_of == ALONE).all():
         if plain[1] and groups.is_by_folder:
             raise UsageError("--group_by=folder needs subfolders inside the class folders.")
         return *plain, []
-    train, held = hold_out(images, share, seed, group_of)
+    train, held = hold_out(images, share, seed, group_of, is_fixed)
     unscored = len(np.setdiff1d(plain[1].labels, held.labels))
     if not groups.is_guess:
         if not held:

@@ -29,7 +29,7 @@ class PixelStore:
     """
 
     def __init__(self, split: Split, side: int, ranges: Ranges, settings: CacheSettings) -> None:
-        self.split, self.side, self.ranges = split, side, ranges
+        self.split, self.side, self.ranges, self._settings = split, side, ranges, settings
         self.failures: dict[int, str] = {}  # the reason, by row
         stamps = (ascii((name, split.stamp(row))).encode() for row, name in enumerate(split.names))
         key = (split.origin, side, ranges, tf_ssl.__version__, PIL.__version__)
@@ -69,6 +69,18 @@ class PixelStore:
             pixels = next(decoded) if missing[i] else self._pixels[starts[i] : ends[i]]
             squares[i] = pixels.reshape(*records["shape"][i], 3)[top:, left:][:side, :side]
         return squares
+
+    def part_at(self, rows: np.ndarray, side: int) -> "PixelStore":
+        """Returns a store of `rows` alone, at another side."""
+        split, chosen = self.split, rows.tolist()
+        part = split._replace(
+            origin=f"{split.origin}#{digest(rows.tobytes())}",
+            names=[split.names[row] for row in chosen],
+            class_names=[split.class_names[row] for row in chosen],
+            fetch=lambda i: split.fetch(chosen[i]),
+            stamp=lambda i: split.stamp(chosen[i]),
+        )
+        return PixelStore(part, side, self.ranges, self._settings)
 
     def _read(self, row: int) -> Picture | str:
         try:

@@ -3,7 +3,7 @@
 import csv
 import io
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tf_ssl.errors import UsageError
@@ -12,7 +12,9 @@ PATH_HEADINGS = ("path", "file", "filename", "filepath", "imagepath", "image", "
 _HEADER_WITHIN = 20  # lines; a title may stand above it
 
 
-def read_columns(path: Path, *columns: Sequence[str]) -> list[tuple[str, ...]]:
+def read_columns(
+    path: Path, *columns: Sequence[str], optional: Sequence[Sequence[str]] = ()
+) -> list[tuple[str, ...]]:
     """Returns the rows that are not blank. Each column is given by the headings it may have."""
     try:
         text = path.read_bytes().decode("utf-8-sig")
@@ -27,27 +29,51 @@ def read_columns(path: Path, *columns: Sequence[str]) -> list[tuple[str, ...]]:
         except csv.Error as error:
             raise UsageError(f"Cannot read {path}: {error}. Look for an unclosed quote.") from error
         for number, header in enumerate(rows[:_HEADER_WITHIN]):
-            if places := _places(header, columns):
-                padded = (row + [""] * len(header) for row in rows[number + 1 :])
-                return [cells for row in padded if any(cells := tuple(row[i] for i in places))]
+            places = [_place(header, headings) for headings in (*columns, *optional)]
+            if None not in places[: len(columns)]:
+                cells = (dict[int | None, str](enumerate(row)) for row in rows[number + 1 :])
+                chosen = (tuple(row.get(place, "") for place in places) for row in cells)
+                return list(filter(any, chosen))
     wanted = " and ".join(repr(headings[0]) for headings in columns)
     raise UsageError(f"{path} needs a header row with the columns {wanted}.")
 
 
-def path_key(path: str) -> str:
-    """Returns a path in a form that is the same from Windows, macOS and Linux.
+class ByEnding:
+    """Looks up paths by how they end, whichever system wrote them, and in any letter case.
 
-    >>> path_key(".\\\\Photos\\\\A.JPG")
-    'photos/a.jpg'
+    >>> ByEnding([("photos/a.jpg", "one"), ("old/a.jpg", "two")]).matches("C:\\Photos\\A.JPG")
+    {'one'}
     """
-    parts = unicodedata.normalize("NFC", path).casefold().replace("\\", "/").split("/")
-    return "/".join(part for part in parts if part not in ("", "."))
+
+    def __init__(self, entries: Iterable[tuple[str, str]]) -> None:
+        self._values: dict[str, list[str]] = {}
+        self._whole: set[str] = set()
+        for path, value in entries:
+            self._whole.add(next(_endings(path), ""))
+            for ending in _endings(path):
+                self._values.setdefault(ending, []).append(value)
+
+    def matches(self, path: str, whole: bool = False) -> set[str]:
+        """Returns the values of the entries that share the longest ending with `path`.
+
+        With `whole`, that ending must be all of one of the two, so `cats/1.jpg` is no `dogs/1.jpg`.
+        """
+        for cut, ending in enumerate(_endings(path)):
+            if ending in self._values and not (whole and cut and ending not in self._whole):
+                return set(self._values[ending])
+        return set()
 
 
-def _places(header: Sequence[str], columns: Sequence[Sequence[str]]) -> list[int]:
+def _endings(path: str) -> Iterator[str]:
+    """Yields the path, longest first, without more and more of its folders."""
+    plain = unicodedata.normalize("NFC", path).casefold().replace("\\", "/")
+    parts = [part for part in plain.split("/") if part not in ("", ".")]
+    return ("/".join(parts[i:]) for i in range(len(parts)))
+
+
+def _place(header: Sequence[str], headings: Sequence[str]) -> int | None:
     names = [_plain(cell) for cell in header]
-    found = [[names.index(_plain(h)) for h in each if _plain(h) in names] for each in columns]
-    return [places[0] for places in found] if all(found) else []
+    return next((names.index(each) for each in map(_plain, headings) if each in names), None)
 
 
 def _plain(heading: str) -> str:

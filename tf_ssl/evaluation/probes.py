@@ -1,38 +1,40 @@
-"""Classifiers on frozen features. Each returns a score per query, so that runs can be paired.
+"""Classifiers on frozen features.
 
 Shapes: N bank images, Q queries, D features.
 """
 
 import numpy as np
+from scipy import sparse, special
 from sklearn.preprocessing import normalize
 
 from tf_ssl.data.splits import rank_in_class
-
-_QUERIES_PER_CHUNK = 512
+from tf_ssl.evaluation import neighbours
 
 
 def knn(
     bank_nd: np.ndarray,
-    bank_labels: np.ndarray,
+    bank_targets: np.ndarray,
     queries_qd: np.ndarray,
     k: int = 20,
     temperature: float = 0.1,
 ) -> np.ndarray:
-    """Returns each query's class: its `k` nearest vote with weight `exp(cosine / temperature)`.
+    """Returns each class's share of the votes of the `k` nearest, [Q, classes].
 
-    >>> knn(np.eye(2), np.array([7, 3]), np.array([[0.1, 5.0]]))
-    array([3])
+    A vote weighs `exp(cosine / temperature)`. Targets are as in `metrics`.
+
+    >>> knn(np.eye(2), np.array([2, 0]), np.array([[0.0, 5.0]]), k=1)
+    array([[1., 0., 0.]], dtype=float32)
     """
-    bank_nd, k = normalize(bank_nd), min(k, len(bank_nd))
-    predictions = []
-    for start in range(0, len(queries_qd), _QUERIES_PER_CHUNK):
-        cosines_qn = normalize(queries_qd[start : start + _QUERIES_PER_CHUNK]) @ bank_nd.T
-        nearest_qk = np.argpartition(cosines_qn, -k, axis=1)[:, -k:]
-        weights_qk = np.exp((np.take_along_axis(cosines_qn, nearest_qk, axis=1) - 1) / temperature)
-        votes = np.zeros((len(nearest_qk), bank_labels.max() + 1))
-        np.add.at(votes, (np.arange(len(votes))[:, None], bank_labels[nearest_qk]), weights_qk)
-        predictions.append(votes.argmax(axis=1))
-    return np.concatenate(predictions)
+    rows_qk, cosines_qk = neighbours.nearest(bank_nd, queries_qd, k)
+    weights_qk = special.softmax(cosines_qk / temperature, axis=1).astype(np.float32)
+    starts = np.arange(0, rows_qk.size + 1, rows_qk.shape[1])
+    votes_qn = sparse.csr_array(
+        (weights_qk.ravel(), rows_qk.ravel(), starts), (len(rows_qk), len(bank_nd))
+    )
+    if bank_targets.ndim == 2:
+        return votes_qn @ bank_targets.astype(np.float32)
+    ones = np.ones(len(bank_nd), np.float32)
+    return (votes_qn @ sparse.csr_array((ones, (np.arange(len(ones)), bank_targets)))).toarray()
 
 
 def few_label(

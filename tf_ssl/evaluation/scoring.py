@@ -16,7 +16,7 @@ from tf_ssl.networks.encoders import all_layers
 def with_labels(encoder: Frozen, bank: ImageSet, queries: ImageSet) -> Scores:
     """Returns `knn`, `few_label`, `spread` and `rank`."""
     bank_nd, queries_qd = _finite(encoder(bank)), _finite(encoder(queries))
-    knn = probes.knn(bank_nd, bank.labels, queries_qd) == queries.labels
+    knn = probes.knn(bank_nd, bank.labels, queries_qd).argmax(axis=1) == queries.labels
     few_label = probes.few_label(bank_nd, bank.labels, queries_qd, queries.labels)
     values = {"knn": float(knn.mean()), "few_label": float(few_label.mean())}
     return Scores(values | health(np.concatenate([bank_nd, queries_qd])), (knn + few_label) / 2)

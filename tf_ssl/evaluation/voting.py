@@ -1,6 +1,6 @@
-"""Ten-crop prediction, and ensembles. Shapes: B images, N classes."""
+"""Ten-crop prediction. Shapes: B images, N classes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from keras import KerasTensor as Tensor
 from keras import ops
@@ -15,8 +15,3 @@ def ten_crop(logits: Callable[[Tensor], Tensor], images: Tensor, side: int) -> T
     log_probabilities = ops.log_softmax(logits(ops.concatenate(crops)))
     by_crop = ops.reshape(log_probabilities, (10, -1, log_probabilities.shape[-1]))
     return ops.logsumexp(by_crop, axis=0) - ops.log(10.0)
-
-
-def ensemble(logits: Sequence[Tensor]) -> Tensor:
-    """Returns the softmax of the members' mean logits, [B, N]."""
-    return ops.softmax(ops.mean(ops.stack(logits), axis=0))

@@ -12,15 +12,15 @@ from keras import KerasTensor as Tensor
 
 from tf_ssl.augment.views import view_pair
 from tf_ssl.losses import byol_loss
-from tf_ssl.methods.method import Method
 from tf_ssl.methods.table import BYOLSettings
+from tf_ssl.methods.two_views import TwoViews, Views
 from tf_ssl.networks.encoders import Preprocess
 from tf_ssl.networks.heads import mlp
 from tf_ssl.networks.shadow import Shadow
 
 
 @keras.saving.register_keras_serializable("tf_ssl")
-class BYOL(Method):
+class BYOL(TwoViews):
     """Learns `encoder` without labels: from one view, predict the target's view of another.
 
     Args:
@@ -38,7 +38,7 @@ class BYOL(Method):
     def __init__(
         self,
         encoder: keras.Model,
-        views: keras.Layer | Sequence[keras.Layer] | None = None,
+        views: Views = None,
         *,
         hidden_size: int = BYOLSettings.hidden_size,
         projection_size: int = BYOLSettings.projection_size,
@@ -47,13 +47,10 @@ class BYOL(Method):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(encoder, preprocess, seed, **kwargs)
+        super().__init__(encoder, views, preprocess, seed, **kwargs)
         self.settings = BYOLSettings(
             hidden_size=hidden_size, projection_size=projection_size, target_decay=target_decay
         )
-        self.views = [views, views] if isinstance(views, keras.Layer) else list(views or [])
-        if views is not None and [isinstance(v, keras.Layer) for v in self.views] != [True, True]:
-            raise ValueError(f"`views` must be one Keras layer or two. Received: {views}.")
         self.build_if_size_is_known()
 
     def build_heads(self, size: tuple[int, int], features: int) -> None:
@@ -77,13 +74,8 @@ class BYOL(Method):
         return byol_loss(prediction1, target2) + byol_loss(prediction2, target1)
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
-        view1, view2 = self._two_views(data, training=True)
+        view1, view2 = self.two_views(data, training=True)
         self.loss_tracker.update_state(self.descend(lambda: self.objective(view1, view2)))
-        return self.get_metrics_result()
-
-    def test_step(self, data: Any) -> dict[str, Tensor]:
-        view1, view2 = self._two_views(data, training=False)
-        self.loss_tracker.update_state(self.objective(view1, view2, training=False))
         return self.get_metrics_result()
 
     def required_callbacks(self, given: Sequence[Any]) -> list[keras.callbacks.Callback]:
@@ -96,16 +88,6 @@ class BYOL(Method):
         own = [callback for callback in given if isinstance(callback, TargetEMA)]
         others = [callback for callback in given if not isinstance(callback, TargetEMA)]
         return (own or [TargetEMA(self.settings.target_decay)]) + others
-
-    def encoder_input_size(self, height: int, width: int) -> tuple[int, int]:
-        return self.size_after(self.views[0], height, width) if self.views else (height, width)
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **vars(self.settings), "views": list(self.views) or None}
-
-    def _two_views(self, data: Any, training: bool) -> list[Tensor]:
-        images, _, _ = keras.utils.unpack_x_y_sample_weight(data)
-        return [self.augmented(view, images, i, training) for i, view in enumerate(self.views)]
 
 
 class TargetEMA(keras.callbacks.Callback):

@@ -122,14 +122,14 @@ class Classifier(Method):
         return self.track(loss_b, logits, targets_bn)
 
     def test_step(self, data: Any) -> dict[str, Tensor]:
-        targets_bn = self._one_hot(data[1])
+        targets_bn = self.targets(data[1])
         loss_b, logits = self.objective(self._plain(data[0]), targets_bn, training=False)
         return self.track(loss_b, logits, targets_bn)
 
     def training_batch(self, data: Any) -> tuple[Tensor, Tensor]:
         """Returns augmented images, and each one's share of each class."""
         images = self.augmented(self.augment, data[0], 0) if self.augment else self.pixels(data[0])
-        batch = images, self._one_hot(data[1])
+        batch = images, self.targets(data[1])
         if not self.cutmix:
             return batch
         images, targets_bn = map(replicas.global_batch, batch)  # partners come from any replica
@@ -151,11 +151,8 @@ class Classifier(Method):
         It shares this model's weights. Its `export(path)` writes a SavedModel that also takes
         encoded files and names the class. The default head is the last of `heads`.
         """
-        inner = self.features_and_logits(head or self.heads[-1])
-        probabilities = keras.layers.Softmax(dtype="float32", name="probabilities")(
-            inner.outputs[1]
-        )
-        model = keras.Model(inner.input, probabilities, name=inner.name)
+        inner = self.predictor(head or self.heads[-1])
+        model = keras.Model(inner.input, inner.outputs[1], name=inner.name)
 
         def export(filepath: Path | str, format: str = "tf_saved_model", **options: Any) -> None:
             if format == "tf_saved_model" and set(options) <= {"verbose"}:
@@ -166,13 +163,19 @@ class Classifier(Method):
         model.export = export  # on the instance, as a subclass could not be loaded without us
         return model
 
-    def features_and_logits(self, head: str) -> keras.Model:
+    def predictor(
+        self, head: str, temperature: float = 1.0, activation: str = "softmax"
+    ) -> keras.Model:
+        """Returns a model from pixels to features and probabilities."""
         if not self.built:
             raise ValueError("The model does not know its image size yet. Call `fit` first.")
         if head not in self.heads:
             raise ValueError(f"`head` must be one of {', '.join(self.heads)}. Received: {head!r}.")
         pixels = keras.Input(self.image_shape, name="pixels")
-        return keras.Model(pixels, list(self.infer(pixels, head)), name=f"classifier_{head}")
+        features, logits = self.infer(pixels, head)
+        scaled = keras.layers.Rescaling(1 / temperature, dtype="float32", name="calibrate")(logits)
+        outputs = keras.layers.Activation(activation, dtype="float32", name="probabilities")(scaled)
+        return keras.Model(pixels, [features, outputs], name=f"classifier_{head}")
 
     def get_config(self) -> dict[str, Any]:
         own = {"num_classes": self.num_classes, "class_names": list(self.class_names)}
@@ -182,7 +185,8 @@ class Classifier(Method):
         images = self.pixels(images)
         return self.augment(images, training=False) if self.augment else images
 
-    def _one_hot(self, labels_b: Tensor) -> Tensor:
+    def targets(self, labels_b: Tensor) -> Tensor:
+        """Returns each image's share of each class, [B, N]."""
         labels_b = ops.reshape(ops.cast(labels_b, "int32"), (-1, 1))
         return ops.cast(ops.equal(labels_b, ops.arange(self.num_classes, dtype="int32")), "float32")
 

@@ -44,7 +44,8 @@ class TrainingFeed:
     def description(self) -> dict[str, Any]:
         """Returns what must stay the same if training is to be taken up again."""
         if not self._batches:
-            return {"batch_shape": str(self._dataset.element_spec[0].shape[1:])}
+            first = next(self._dataset.as_numpy_iterator())[0]
+            return {"batch_shape": str(first.shape), "first_batch": zlib.crc32(first.tobytes())}
         described: dict[str, Any] = {
             "batch_size": self.batch_size,
             "shuffle": self._batches.shuffle,
@@ -84,7 +85,7 @@ class TrainingFeed:
             share = size // context.num_input_pipelines
             first = share * context.input_pipeline_id
             own = batches.dataset(model.seed, step, slice(first, first + share))
-            own = user_input.standardize(own, model.num_classes, share, replicas=1)
+            own = user_input.standardize(own, model.label_count, share, replicas=1)
             return own.rebatch(size // replicas, drop_remainder=True)
 
         return strategy.distribute_datasets_from_function(own_share)
@@ -120,5 +121,5 @@ def _standardized(model: Any, dataset: tf.data.Dataset, batch_size: int) -> tf.d
     # Sharing out whole files would give the workers batches of unequal size.
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    standard = user_input.standardize(dataset, model.num_classes, batch_size, replicas)
+    standard = user_input.standardize(dataset, model.label_count, batch_size, replicas)
     return standard.with_options(options)

@@ -28,6 +28,7 @@ class Method(keras.Model):
     num_classes: int | None = None  # if the method takes labels
     encoder: keras.Model
     _preprocess: encoders.Preprocess | None
+    _encoder_pace: tuple[float, int] = (1, 0)
 
     def __init__(
         self,
@@ -88,6 +89,10 @@ class Method(keras.Model):
         return self.num_classes is not None
 
     @property
+    def label_count(self) -> int | None:
+        return self.num_classes
+
+    @property
     def batches_per_update(self) -> int:
         batches = 1
         optimizer: Any = getattr(self, "optimizer", None)
@@ -125,9 +130,32 @@ class Method(keras.Model):
 
     def descend(self, objective: Callable[[], Any]) -> Any:
         """Takes one optimizer step on `objective()`: a loss per image, or that and more."""
-        result = replicas.descend(self, objective)
+        share, after_updates = self._encoder_pace
+        if (share, after_updates) == (1, 0):
+            result = replicas.descend(self, objective)
+        else:
+            weights = [weight for weight in self.encoder.weights if "float" in weight.dtype]
+            before = [ops.copy(weight) for weight in weights]
+            has_begun = ops.cast(self.optimizer.iterations >= after_updates, "float32")
+            result = replicas.descend(self, objective)
+            for weight, old in zip(weights, before, strict=True):
+                kept = has_begun * (share if weight.trainable else 1)  # statistics keep their pace
+                weight.assign(old + ops.cast(kept, weight.dtype) * (weight - old))
         self.step.assign_add(1)
         return result
+
+    def pace_encoder(self, share: float = 1.0, after_updates: int = 0) -> None:
+        """Has a pretrained encoder wait for the new heads, and then learn at `share` of their rate.
+
+        Its weights and statistics stay as they are for the first `after_updates`.
+        """
+        self.__dict__["_encoder_pace"], self.train_function = (share, after_updates), None
+
+    def across_replicas(self, local: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the rows of all replicas, with their gradients, and the places of our own."""
+        if keras.backend.backend() != "tensorflow":
+            return local, ops.arange(local.shape[0])
+        return replicas.global_batch(local), replicas.own_places(local)
 
     def inspect(self, images: Any) -> None:
         """Looks at the first training images, to warn of a poor fit to the method."""

@@ -29,6 +29,12 @@ def global_batch(local: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(context.all_gather(local, axis=0), (None, *local.shape[1:]))
 
 
+def own_places(local: tf.Tensor) -> tf.Tensor:
+    """Returns where the rows of `local` lie in the global batch."""
+    size, context = tf.shape(local)[0], tf.distribute.get_replica_context()
+    return tf.range(size) + size * tf.cast(context.replica_id_in_sync_group, tf.int32)
+
+
 def own_rows(batch: tf.Tensor) -> tf.Tensor:
     """Undoes `global_batch`."""
     context = tf.distribute.get_replica_context()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,14 @@ class Resume(Checkpointing):
         before = json.loads(arrays[f"{type(self).__name__}1.settings"].item())
         if self.model.step.numpy():  # it has trained here, and a callback may have set the rate
             before = {k: v for k, v in before.items() if not k.endswith("learning_rate")}
-        for name, value in json.loads(self.settings).items():
+        now = json.loads(self.settings)
+        if before.pop("first_batch", None) != now.get("first_batch"):
+            warnings.warn(  # an unseeded shuffle does that too, so it is no ground to refuse
+                f"The dataset starts with other images than in {self._files.folder}. "
+                "If it is other data, stop, and choose a new folder.",
+                stacklevel=2,
+            )
+        for name, value in now.items():
             if before.get(name, value) != value:
                 raise UsageError(
                     f"The fit in {self._files.folder} has {name}={before[name]}. Received: "

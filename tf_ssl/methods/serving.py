@@ -27,14 +27,14 @@ def export_encoder(encoder: keras.Model, path: Path | str, rule: InputRule) -> N
 def export_classifier(
     model: keras.Model, class_names: Sequence[str], path: Path | str, rule: InputRule
 ) -> None:
-    """`model` maps pixels to (features, logits)."""
+    """`model` maps pixels to (features, probabilities)."""
     # A folder's name need not be valid UTF-8.
     names = [name.encode(errors="surrogateescape") for name in class_names]
 
     def outputs(pixels: tf.Tensor) -> Outputs:
-        features, logits = (tf.cast(each, tf.float32) for each in model(pixels))
-        label = tf.gather(tf.constant(names), tf.argmax(logits, axis=1))
-        return {"embedding": features, "probabilities": tf.nn.softmax(logits), "label": label}
+        features, probabilities = (tf.cast(each, tf.float32) for each in model(pixels))
+        label = tf.gather(tf.constant(names), tf.argmax(probabilities, axis=1))
+        return {"embedding": features, "probabilities": probabilities, "label": label}
 
     _write(model, outputs, "probabilities", path, rule)
 

@@ -118,4 +118,5 @@ class SLA(TransformClassifier):
 
 def _matched(joint_bmnm: Tensor) -> Tensor:
     """Keeps the entries whose guessed transform is the one applied: `A[b, j, i, j]`."""
-    return ops.diagonal(joint_bmnm, axis1=1, axis2=3)
+    same_1m1m = ops.eye(joint_bmnm.shape[1], dtype="float32")[None, :, None, :]
+    return ops.sum(joint_bmnm * same_1m1m, axis=1)  # LiteRT has no `diagonal`

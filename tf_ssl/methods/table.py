@@ -3,12 +3,21 @@
 import dataclasses
 from typing import NamedTuple
 
+from tf_ssl.augment.settings import LARGEST_SIDE_WITHOUT_BLUR
 from tf_ssl.augment.transform_sets import SETS
 from tf_ssl.settings import Settings, setting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BYOLSettings(Settings):
+class MethodSettings(Settings):
+    @staticmethod
+    def views(size: int) -> dict[str, float]:
+        """Returns where the method's views of this side differ from `ViewSettings`."""
+        return {}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BYOLSettings(MethodSettings):
     """BYOL."""
 
     hidden_size: int = setting(
@@ -24,7 +33,21 @@ class BYOLSettings(Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ClassifierSettings(Settings):
+class SimCLRSettings(MethodSettings):
+    """SimCLR."""
+
+    projection_size: int = setting("Output width of the projector.", 128, low=2)
+    temperature: float = setting("Divides the cosines; 0.1 for ImageNet.", 0.2, low=0.01)
+
+    @staticmethod
+    def views(size: int) -> dict[str, float]:
+        strength, blur = (0.5, 0.0) if size <= LARGEST_SIDE_WITHOUT_BLUR else (1.0, 0.5)
+        amounts = {"brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.2}
+        return {name: strength * a for name, a in amounts.items()} | {"blur": blur, "solarize": 0.0}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClassifierSettings(MethodSettings):
     """Classifiers: supervised, da, mt and sla."""
 
     cutmix: float = setting("Chance of CutMix in each batch; 0.5 is usual.", 0.0, low=0, high=1)
@@ -55,12 +78,13 @@ class SLASettings(TransformSettings):
 
 class Entry(NamedTuple):
     model: str  # "module:class"
-    settings: type[Settings]  # passed to the class by name
+    settings: type[MethodSettings]  # passed to the class by name
     needs_labels: bool
 
 
 METHODS = {
     "byol": Entry("tf_ssl.methods.byol:BYOL", BYOLSettings, False),
+    "simclr": Entry("tf_ssl.methods.simclr:SimCLR", SimCLRSettings, False),
     "sla": Entry("tf_ssl.methods.sla:SLA", SLASettings, True),
     "supervised": Entry("tf_ssl.methods.baselines:Supervised", ClassifierSettings, True),
     "da": Entry("tf_ssl.methods.baselines:DataAugmentation", TransformSettings, True),

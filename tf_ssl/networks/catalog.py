@@ -17,6 +17,8 @@ _BLOCKS = {
     200: (3, 24, 36, 3),
 }
 NAMES = ", ".join(f"resnet{depth}" for depth in _BLOCKS) + " (each also as x2, x3, x4), wrn40_2"
+HUB_PREFIX, APPLICATIONS_PREFIX = "hf:", "keras:"
+STOCK = "hf:timm/resnet18.a1_in1k"
 LARGEST_SIDE_FOR_SMALL_STEM = 64
 # Each channel's mean and standard deviation, as shares of white.
 NORMALIZATIONS = {
@@ -33,13 +35,25 @@ class Architecture(NamedTuple):
     preactivation: bool = False
 
 
+def is_published(encoder: str) -> bool:
+    return encoder.startswith((HUB_PREFIX, APPLICATIONS_PREFIX))
+
+
+def has_weights(encoder: str) -> bool:
+    """Tells a file or a published network from the name of one that starts at random."""
+    return encoder.endswith(".keras") or is_published(encoder)
+
+
 def architecture(name: str) -> Architecture:
     """Looks up a name such as `resnet18` or `resnet50x2`."""
     if name == "wrn40_2":
         return Architecture((6, 6, 6), 32, bottleneck=False, for_cifar=True, preactivation=True)
     match = re.fullmatch(r"resnet(\d+)(?:x([1-4]))?", name)
     if not match or int(match[1]) not in _BLOCKS:
-        raise UsageError(f"Unknown encoder {name!r}. Choose from {NAMES}.")
+        raise UsageError(
+            f"Unknown encoder {name!r}. Choose from {NAMES}; or give a run that exists, a .keras "
+            f"file, or {STOCK}."
+        )
     depth, width = int(match[1]), int(match[2] or 1)
     for_cifar = len(_BLOCKS[depth]) == 3
     return Architecture(_BLOCKS[depth], (16 if for_cifar else 64) * width, depth >= 50, for_cifar)

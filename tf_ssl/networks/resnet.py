@@ -1,5 +1,7 @@
 """Post-activation ResNets (He et al. 2016), with the stride on the 3x3 convolution."""
 
+from collections.abc import Sequence
+
 import keras
 from keras import KerasTensor as Tensor
 from keras import layers, ops
@@ -14,7 +16,7 @@ def resnet(
     image_size: int | None = None,
     *,
     small_stem: bool | None = None,
-    normalization: str = "imagenet",
+    normalization: str | tuple[Sequence[float], ...] = "imagenet",
 ) -> keras.Model:
     """Returns an encoder from pixels 0-255, [B, H, W, 3], to pooled features, [B, D].
 
@@ -26,7 +28,8 @@ def resnet(
         small_stem: Open with a 3x3 convolution at full resolution, instead of a 7x7 one and a
             pool that divide the side by 4. The default is yes for `resnet8`, `20` and `32`, and
             for the others up to 64 pixels.
-        normalization: `imagenet` for ImageNet's channel statistics, or `symmetric` for -1 to 1.
+        normalization: `imagenet` for ImageNet's channel statistics, `symmetric` for -1 to 1, or
+            the channels' means and deviations as shares of white.
 
     >>> resnet("resnet20", image_size=32).output_shape
     (None, 64)
@@ -37,11 +40,13 @@ def resnet(
         small_stem = design.for_cifar or is_small
 
     pixels = keras.Input((image_size, image_size, 3), name="pixels")
-    if normalization not in catalog.NORMALIZATIONS:
-        raise ValueError(
-            f"`normalization` must be imagenet or symmetric. Received: {normalization!r}."
-        )
-    means, deviations = catalog.NORMALIZATIONS[normalization]
+    if isinstance(normalization, str):
+        if normalization not in catalog.NORMALIZATIONS:
+            raise ValueError(
+                f"`normalization` must be imagenet or symmetric. Received: {normalization!r}."
+            )
+        normalization = catalog.NORMALIZATIONS[normalization]
+    means, deviations = normalization
     x = layers.Rescaling(
         scale=[1 / (255 * deviation) for deviation in deviations],
         offset=[-mean / deviation for mean, deviation in zip(means, deviations, strict=True)],

@@ -11,18 +11,19 @@ from tf_ssl.errors import UsageError
 from tf_ssl.methods.accumulation import Accumulate
 from tf_ssl.methods.checkpoint_files import CheckpointFiles, numbered
 from tf_ssl.networks import catalog, encoders
+from tf_ssl.networks.pretrained import pretrained
 from tf_ssl.networks.resnet import resnet
 from tf_ssl.runs import directory, export
-from tf_ssl.runs.settings import OptimizerSettings, is_file
+from tf_ssl.runs.settings import OptimizerSettings
 
 # The first gradients of a new network are mostly noise, however short the run is.
 _SHORTEST_WARMUP = 20
 
 
 def encoder(values: Mapping[str, Any], any_size: bool) -> keras.Model:
-    """Returns a new ResNet, or the model in a `.keras` file."""
+    """Returns a new ResNet, or a trained encoder."""
     name, size = values["encoder"], values["image_size"]
-    if is_file(name):
+    if catalog.has_weights(name):
         loaded = load_encoder(name)
         # Loading draws seeds, and the heads must start the same from a run's copy of the file.
         keras.utils.set_random_seed(values["seed"])
@@ -38,7 +39,7 @@ def encoder(values: Mapping[str, Any], any_size: bool) -> keras.Model:
 
 def fixed_size(name: str) -> int | None:
     """Returns the input side that the encoder insists on, if any."""
-    return load_encoder(name).input_shape[1] if is_file(name) else None
+    return load_encoder(name).input_shape[1] if name.endswith(".keras") else None
 
 
 def optimizer(settings: OptimizerSettings, steps: int, precision: str) -> keras.Optimizer:
@@ -59,7 +60,9 @@ def optimizer(settings: OptimizerSettings, steps: int, precision: str) -> keras.
 
 
 def load_encoder(name: str) -> keras.Model:
-    """Returns the model in a file. For a run's `encoder.keras`, the run need not be finished."""
+    """Returns a trained encoder. For a run's `encoder.keras`, the run need not be finished."""
+    if catalog.is_published(name):
+        return pretrained(name)
     path = Path(name).expanduser()
     config = directory.read_config(path.parent) if path.name == "encoder.keras" else None
     if config and not directory.read_summary(path.parent):
@@ -85,7 +88,7 @@ def _encoder_so_far(run_dir: Path, config: Mapping[str, Any]) -> keras.Model:
     checkpoint = CheckpointFiles(run_dir / "checkpoints").newest()
     if checkpoint is None:
         raise UsageError(f"{run_dir} has no checkpoint yet. Give another --encoder.")
-    if is_file(config["encoder"]):
+    if catalog.has_weights(config["encoder"]):
         config = {**config, "encoder": str(run_dir / directory.START_ENCODER)}
     model = encoder(config, any_size=False)
     for variable, value in zip(model.variables, numbered(checkpoint, "encoder"), strict=True):

@@ -70,14 +70,17 @@ class Timetable(keras.callbacks.Callback):
     """Ends a schedule of `steps` by `deadline`, a `time.monotonic()`, even if the machine slows.
 
     A run that falls behind skips steps of the schedule, by advancing the optimizer's count, which
-    the learning rate and BYOL's target follow. A step is `parts` batches.
+    the learning rate and BYOL's target follow. A step is `parts` batches. With `seconds`, the
+    deadline is at most that long after the first.
     """
 
     remembered = ("_batches", "skipped")  # by checkpoints
 
-    def __init__(self, steps: int, deadline: float = math.inf, parts: int = 1) -> None:
+    def __init__(
+        self, steps: int, deadline: float = math.inf, parts: int = 1, seconds: float = math.inf
+    ) -> None:
         super().__init__()
-        self.steps, self._deadline, self._parts = steps, deadline, parts
+        self.steps, self._deadline, self._parts, self._seconds = steps, deadline, parts, seconds
         self._batches = self.skipped = 0
 
     @property
@@ -99,7 +102,7 @@ class Timetable(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         now = time.monotonic()
         if batch == 0:
-            self._began = now
+            self._began, self._deadline = now, min(self._deadline, now + self._seconds)
         self._batches += 1
         if self._deadline < math.inf and not self.is_within_a_step:
             used = (now - self._began) / max(self._deadline - self._began, 1)

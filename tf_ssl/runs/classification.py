@@ -15,7 +15,7 @@ from tf_ssl.data.sources import Decoded
 from tf_ssl.errors import UsageError
 from tf_ssl.methods.table import METHODS
 from tf_ssl.networks.catalog import NORMALIZATIONS
-from tf_ssl.runs import assembly, defaults
+from tf_ssl.runs import assembly, defaults, inputs
 from tf_ssl.runs.classifier_judge import ClassifierJudge
 from tf_ssl.runs.defaults import Values
 from tf_ssl.runs.messages import say
@@ -33,13 +33,19 @@ class Classification:
                 "Put the images of each class in a subfolder, or learn without labels with "
                 "--method=byol."
             )
+        if data.is_multi_label:
+            raise UsageError(
+                f"--method={values['method']} takes one label an image, and {data.name} has "
+                "several. Train with --method=byol, then fit a classifier with tf_ssl.evaluate."
+            )
         seed, share = values["split_seed"], values.get("held_out", _HELD_OUT)
         groups = Groups(values["group_by"], data.class_names)
-        parts = splits.partition(data, share, seed, groups, needs_validation=True)
+        taught = inputs.taught(values["encoder"])
+        parts = splits.partition(data, share, seed, groups, needs_validation=True, taught=taught)
         if not parts.validation:
             raise UsageError(
-                f"Every class in {data.name} has one image, so none can be held out for "
-                "validation. Add images, or a val/ folder beside train/."
+                f"Every class in {data.name} has one image, or only ones that --encoder was "
+                "trained on, so none can be held out for validation. Add images, or a val/ folder."
             )
         self.train = parts.train.labeled()
         if unlabeled := len(parts.train) - len(self.train):
@@ -50,7 +56,8 @@ class Classification:
                 say(f"{short:,} classes have fewer than {limit:,} images left to train on.")
 
         self.parts, self.class_names = parts, data.class_names
-        self.scored_on = parts.describe_scored(len(parts.test or parts.validation))
+        self.scored = parts.test or parts.validation
+        self.scored_on = parts.describe_scored(len(self.scored))
         self.settled: dict[str, Any] = {"held_out": share}
         if "transforms" in values:
             self.settled["transforms"] = self._distinct(values["transforms"])

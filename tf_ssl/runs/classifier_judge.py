@@ -10,12 +10,14 @@ from keras import ops
 
 from tf_ssl.data.image_set import ImageSet
 from tf_ssl.data.splits import Parts
-from tf_ssl.evaluation import scoring
+from tf_ssl.evaluation import calibration, scoring
 from tf_ssl.evaluation.features import Frozen
 from tf_ssl.evaluation.verdict import Scores, verdict
 from tf_ssl.methods.classifier import Classifier
 from tf_ssl.methods.sla import SLA
-from tf_ssl.runs import export
+from tf_ssl.report import pictures
+from tf_ssl.runs import export, finished
+from tf_ssl.runs.finished import Card
 
 
 class _Result(NamedTuple):
@@ -45,9 +47,16 @@ class ClassifierJudge:
     ) -> None:
         self._model, self._values = model, values
         self._validation, self._final = parts.validation, parts.test or parts.validation
-        self._trained_on, self._sample = train.digests, train.sample(256, values["seed"])
+        self._sample = train.sample(256, values["seed"])
+        self._augment = augment
         self._commonest = np.bincount(train.labels).argmax()
         self._frozen = Frozen(self._predict, values["image_size"], values["centre_crop"])
+        self._logits = Frozen(
+            lambda pixels, training: model.infer_all(pixels),
+            values["image_size"],
+            values["centre_crop"],
+        )
+        self._most_logits = min(2000, 2**23 // model.num_classes)
         self._features = Frozen(model.encoder, values["image_size"], values["centre_crop"])
 
         self._best_accuracy, self._best_weights = 0.0, list[np.ndarray]()
@@ -87,8 +96,28 @@ class ClassifierJudge:
         }
 
     def export(self, run_dir: Path) -> None:
-        export.save_classifier(self._model, self._head, self._values, run_dir)
-        np.save(run_dir / "trained_on.npy", self._trained_on)
+        validation = self._validation.sample(self._most_logits, seed=0)
+        self._card = Card(
+            description=f"the run's own {self._values['method']} classifier",
+            class_names=list(self._model.class_names),
+            is_multi_label=False,
+            head=self._head,
+            calibration={
+                head: calibration.fit(logits, validation.labels)
+                for head, logits in self._logits(validation).items()
+            },
+            data=finished.lasting_name(self._values["data"]),
+            is_default=True,
+            input={name: self._values[name] for name in finished.INPUT_SETTINGS},
+        )
+        export.save_own_classifier(self._model, self._card, run_dir)
+
+    def pictures(self) -> dict[str, np.ndarray]:
+        images = self._final.sample(self._most_logits, seed=0)
+        logits = self._logits(images)[self._head] / self._card.temperature
+        probabilities = calibration.probabilities(logits, is_multi_label=False)
+        shown = pictures.views(self._sample, [self._augment])
+        return shown | pictures.errors(images, images.labels, probabilities, self._card.class_names)
 
     def _predict(self, pixels: Any, training: bool) -> dict[str, Any]:
         logits = self._model.infer_all(pixels)

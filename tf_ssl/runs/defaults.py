@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from tf_ssl.augment.settings import LARGEST_SIDE_WITHOUT_BLUR, NO_COLOR_CHANGES, WHOLE_IMAGE
 from tf_ssl.data.catalogs import DIGITS
 from tf_ssl.errors import UsageError
-from tf_ssl.networks import catalog
-from tf_ssl.runs.settings import is_file
+from tf_ssl.methods.table import METHODS
+from tf_ssl.networks import catalog, pretrained
 
 Values = Mapping[str, Any]
 
@@ -28,6 +28,7 @@ _PRETRAINING_RATES = {
 _CLASSIFIER_RATES = _PRETRAINING_RATES | {"sgd": Rates(0.1, 0.0, 1e-4)}
 # A mirrored digit is another sign, and a small part of one is any digit.
 _FOR_DIGITS = {"flip": 0.0, "crop_area": 0.5, "solarize": 0.0}
+_EVEN_PACE = {"encoder_rate": 1.0, "head_warmup": 0.0}
 _LARGE_SET = 100_000
 
 
@@ -37,12 +38,18 @@ def network(request: Values, side: int, count: int, on_gpu: bool) -> dict[str, A
     encoder = request.get(
         "encoder", ("resnet50" if is_large else "resnet18") if on_gpu else "resnet8"
     )
-    is_small_net = _is_small_net(encoder)
-    largest = 48 if is_small_net else 224 if on_gpu else 96
     return {
         "encoder": encoder,
-        "image_size": request.get("image_size", min(max(side, 16), largest)),
+        "image_size": request.get("image_size") or image_size(encoder, side, on_gpu),
     }
+
+
+def image_size(encoder: str, side: int, on_gpu: bool) -> int:
+    if catalog.is_published(encoder):
+        # Enlarged further, small images cost a CPU much more and gain little.
+        trained = pretrained.trained_size(encoder)
+        return trained if on_gpu else min(max(side, 96), trained)
+    return min(max(side, 16), 48 if _is_small_net(encoder) else 224 if on_gpu else 96)
 
 
 def stored_side(image_size: int, side: int) -> int:
@@ -81,7 +88,10 @@ def pretraining(values: Values, on_gpu: bool) -> dict[str, Any]:
     size, encoder = values["image_size"], values["encoder"]
     is_small_net = _is_small_net(encoder)
     chosen: dict[str, Any] = {"view_size": size, "optimizer": "adamw"}
-    chosen |= {"schedule": "cosine", "warmup": 0.05}
+    chosen |= {"schedule": "cosine", "warmup": 0.05} | _EVEN_PACE
+    chosen |= METHODS[values["method"]].settings.views(values.get("view_size", size))
+    if catalog.has_weights(encoder):  # gentle, to keep what it has learned
+        chosen |= {"encoder_rate": 0.05, "head_warmup": 0.1, "crop_area": 0.3, "solarize": 0.0}
     if is_small_net and not on_gpu:
         # Runs on a CPU are short: smaller views, gentler crops and a quicker target learn sooner.
         view_size = max(min(size, 16), size * 2 // 3 // 4 * 4)
@@ -100,12 +110,13 @@ def classification(values: Values) -> dict[str, Any]:
     """Returns the SLA paper's recipe for images of this size."""
     size = values["image_size"]
     chosen: dict[str, Any] = {"optimizer": "sgd", "schedule": "drops", "warmup": 0.0, "padding": 0}
+    chosen |= _EVEN_PACE
     if size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM:
         chosen |= WHOLE_IMAGE | {"padding": size // 8}
     if values["data"] == DIGITS:
         chosen["flip"] = 0.0
     rates = _CLASSIFIER_RATES[values.get("optimizer", chosen["optimizer"])]
-    if is_file(values["encoder"]):  # gentler, to keep what it has learned
+    if catalog.has_weights(values["encoder"]):  # gentler, to keep what it has learned
         rates = rates._replace(learning_rate=rates.learning_rate / 5)
     return chosen | NO_COLOR_CHANGES | _scaled(rates, values["batch_size"])
 
@@ -117,7 +128,7 @@ def length(values: Values, steps_per_epoch: int, on_gpu: bool) -> tuple[int, flo
 
 
 def _is_small_net(encoder: str) -> bool:
-    return not is_file(encoder) and catalog.architecture(encoder).for_cifar
+    return not catalog.has_weights(encoder) and catalog.architecture(encoder).for_cifar
 
 
 def _scaled(rates: Rates, batch_size: int) -> dict[str, float]:

@@ -25,6 +25,11 @@ class Devices(NamedTuple):
         return self.strategy.num_replicas_in_sync
 
     @property
+    def precision_without_scaling(self) -> str:
+        """The fastest that needs no loss scaling."""
+        return self.fastest_precision.replace("mixed_float16", "float32")
+
+    @property
     def uses_xla(self) -> bool:
         """On a CPU, XLA is slower than oneDNN; under a strategy, Keras turns it off."""
         return self.on_gpu and self.replicas == 1

@@ -7,7 +7,7 @@ import json
 import os
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from tf_ssl.errors import UsageError
 
 FORMAT_VERSION = 1
 START_ENCODER = "start.keras"
+# Digests of the images whose labels the encoder has been taught: in all, and before the run.
+TRAINED_ON, START_TRAINED_ON = "trained_on.npy", "start_trained_on.npy"
 
 _LEFT_BY_AN_EARLY_DEATH = {storage.LOCK, "config.json" + storage.PARTIAL}
 
@@ -45,7 +47,7 @@ def check_writable(path: Path) -> None:
 
 def read_config(path: Path) -> dict[str, Any] | None:
     """Returns the run's settings, or None if `path` holds no run."""
-    config = _read_json(path / "config.json")
+    config = read_json(path / "config.json")
     if not isinstance(config, dict) or not isinstance(config.get("format_version"), int):
         return None
     if config["format_version"] > FORMAT_VERSION:
@@ -65,7 +67,7 @@ def read_config(path: Path) -> dict[str, Any] | None:
 
 def read_summary(path: Path) -> dict[str, Any] | None:
     """Returns the result, or None if the run is not finished."""
-    return _read_json(path / "summary.json")
+    return read_json(path / "summary.json")
 
 
 def write_config(
@@ -86,12 +88,24 @@ def finish(path: Path, summary: Mapping[str, Any]) -> None:
     write_json(path / "summary.json", summary)
 
 
-def add_evaluation(path: Path, protocol: str, result: Mapping[str, Any]) -> None:
-    """Keeps `result` under `evaluations/`, unless the run is read-only."""
-    if os.access(path, os.W_OK):
-        (path / "evaluations").mkdir(exist_ok=True)
-        names = (path / "evaluations" / f"{protocol}-{n}.json" for n in itertools.count(1))
-        write_json(next(name for name in names if not name.exists()), result)
+def add_evaluation(path: Path, protocol: str, result: Mapping[str, Any]) -> str:
+    """Keeps `result` under `evaluations/`, and returns its name. The numbers give the order."""
+    (folder := path / "evaluations").mkdir(exist_ok=True)
+    names = (f"{protocol}-{n}" for n in itertools.count(len(list(folder.glob("*.json"))) + 1))
+    name = next(name for name in names if not (folder / f"{name}.json").exists())
+    write_json(folder / f"{name}.json", result)
+    return name
+
+
+def read_evaluations(path: Path) -> dict[str, dict[str, Any]]:
+    """Returns the results by name, oldest first."""
+    return {each.stem: read_json(each) for each in in_order(path.glob("evaluations/*.json"))}
+
+
+def in_order(paths: Iterable[Path]) -> list[Path]:
+    """Sorts names such as `knn-3` by their number, and leaves out any others."""
+    numbered = ((re.fullmatch(r"\w+-(\d+)", path.stem), path) for path in paths)
+    return [path for _, path in sorted((int(m[1]), path) for m, path in numbered if m)]
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -99,7 +113,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):

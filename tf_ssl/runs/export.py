@@ -3,6 +3,9 @@
 SavedModels are made from reloaded copies, which leaves the training devices out of them.
 """
 
+import contextlib
+import itertools
+import os
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -10,29 +13,71 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from tf_ssl import storage
 from tf_ssl.methods import serving
 from tf_ssl.methods.classifier import Classifier
+from tf_ssl.runs import directory, finished
+from tf_ssl.runs.finished import Card
 
 
 def save_encoder(encoder: keras.Model, values: Mapping[str, Any], run_dir: Path) -> None:
     """Writes `encoder.keras`, fixed to the size that it was scored at, and `saved_model/`."""
     saved = _saved(at_size(encoder, values["image_size"]), run_dir / "encoder.keras")
-    serving.export_encoder(saved, run_dir / "saved_model", _input_rule(values))
+    write_saved_model(saved, values, None, run_dir / "saved_model")
 
 
-def save_classifier(model: Classifier, head: str, values: Mapping[str, Any], run_dir: Path) -> None:
-    """Writes the encoder, the whole model, and `head` as `classifier.keras` and `saved_model/`."""
-    saved = _saved(model, run_dir / "model.keras")
+def save_own_classifier(model: Classifier, card: Card, run_dir: Path) -> None:
+    """Writes the encoder, the whole model, and a head as `classifier.keras` and `saved_model/`."""
+    saved = _save_classifier(model, card, run_dir)
     save_whole(at_size(saved.encoder, saved.image_shape[0]), run_dir / "encoder.keras")
-    save_whole(saved.classifier(head), run_dir / "classifier.keras")
-    serving.export_classifier(
-        saved.features_and_logits(head),
-        saved.class_names,
-        run_dir / "saved_model",
-        _input_rule(values),
+    write_saved_model(predictor(saved, card), card.input, card.class_names, run_dir / "saved_model")
+
+
+def add_classifier(
+    model: Classifier, card: Card, trained_on: np.ndarray, run_dir: Path, protocol: str
+) -> Path | None:
+    """Keeps a fitted classifier under `classifiers/`, unless the run is read-only."""
+    if not os.access(run_dir, os.W_OK):
+        return None
+    folder = run_dir / "classifiers"
+    folder.mkdir(exist_ok=True)
+    for number in itertools.count(len(list(folder.iterdir())) + 1):
+        with contextlib.suppress(FileExistsError):
+            (folder := run_dir / "classifiers" / f"{protocol}-{number}").mkdir()
+            break
+    np.save(folder / directory.TRAINED_ON, trained_on)
+    _save_classifier(model, card, folder)
+    return folder
+
+
+def predictor(model: Classifier, card: Card) -> keras.Model:
+    """Returns a stock model from pixels to features and calibrated probabilities."""
+    activation = "sigmoid" if card.is_multi_label else "softmax"
+    return model.predictor(card.head, card.temperature, activation)
+
+
+def write_saved_model(
+    model: keras.Model, values: Mapping[str, Any], class_names: list[str] | None, path: Path
+) -> None:
+    """`model` is an encoder, or with `class_names` a `predictor`."""
+    rule = serving.InputRule(values["centre_crop"], tuple(values["integer_range"]))
+    if class_names:
+        serving.export_classifier(model, class_names, path, rule)
+    else:
+        serving.export_encoder(model, path, rule)
+
+
+def _save_classifier(model: Classifier, card: Card, folder: Path) -> Any:
+    """Returns the model as loaded again. The card comes last, and marks the folder as whole."""
+    saved = _saved(model, folder / "model.keras")
+    inner = predictor(saved, card)
+    save_whole(
+        keras.Model(inner.input, inner.outputs[1], name=inner.name), folder / "classifier.keras"
     )
+    directory.write_json(folder / finished.CARD, card._asdict())
+    return saved
 
 
 def save_whole(model: keras.Model, path: Path) -> None:
@@ -41,10 +86,6 @@ def save_whole(model: keras.Model, path: Path) -> None:
         model.save(draft := Path(folder, path.name))
         with draft.open("rb") as source, storage.replacing(path) as file:
             shutil.copyfileobj(source, file)
-
-
-def _input_rule(values: Mapping[str, Any]) -> serving.InputRule:
-    return serving.InputRule(values["centre_crop"], values["integer_range"])
 
 
 def _saved(model: keras.Model, path: Path) -> keras.Model:

@@ -1,4 +1,4 @@
-"""Opens finished runs that hold a classifier. Loads without Keras."""
+"""Opens finished runs, and the classifiers that they hold. Loads without Keras."""
 
 import dataclasses
 from pathlib import Path
@@ -9,52 +9,129 @@ from tf_ssl.errors import UsageError
 from tf_ssl.runs import directory
 from tf_ssl.settings import Settings, setting
 
+CARD = "classifier.json"
+INPUT_SETTINGS = ("image_size", "centre_crop", "padding", "decoded_side", *vars(Ranges()))
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ClassifierChoice(Settings):
     """Which classifier."""
 
-    run_dir: list[str] = setting("A finished run. Repeat the flag for an ensemble of several.")
+    classifier: str | None = setting(
+        "The name of a folder in the run's classifiers/, or own. The default is the latest that "
+        "tf_ssl.evaluate kept; only compare replaces a run's own, or an earlier winner.",
+        None,
+    )
     head: str | None = setting(
-        "For SLA runs. The default is the one that did best on the run's validation images.",
+        "For SLA. The default is the one that did best on validation images.",
         None, choices=("si", "ag", "sd"),
     )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VotingSettings(Settings):
+    """More passes, for more accuracy."""
+
     ten_crop: bool = setting("Average over four corner crops, the centre and their mirrors.", False)
 
 
-class FinishedRun(NamedTuple):
+class Run(NamedTuple):
     path: Path
     config: dict[str, Any]
-    head: str
+    summary: dict[str, Any]
 
     @property
     def ranges(self) -> dict[str, Any]:
         return vars(Ranges.pick(self.config))
 
+    @property
+    def has_chosen_classifier(self) -> bool:
+        """Whether it has one of its own, or the winner of a comparison."""
+        folders = self.classifier_folders()
+        return any(each == self.path or each.name.startswith("compare-") for each in folders)
 
-def open_runs(choice: ClassifierChoice) -> list[FinishedRun]:
-    runs = [_open(Path(name).expanduser(), choice.head) for name in choice.run_dir]
-    for run in runs[1:]:
-        if run.config["class_names"] != runs[0].config["class_names"]:
-            raise UsageError(
-                f"{run.path} and {runs[0].path} have different classes. An ensemble needs runs "
-                "that were trained on the same ones."
-            )
-    return runs
+    def classifier_folders(self) -> list[Path]:
+        """Returns those that are whole, oldest first."""
+        folders = [self.path, *directory.in_order(self.path.glob("classifiers/*"))]
+        return [folder for folder in folders if (folder / CARD).exists()]
 
 
-def _open(path: Path, head: str | None) -> FinishedRun:
+class Card(NamedTuple):
+    """All that must be known to use a saved classifier."""
+
+    description: str
+    class_names: list[str]
+    is_multi_label: bool
+    head: str
+    calibration: dict[str, Any]  # by head: the temperature, and below what probability it is unsure
+    data: str  # that it was trained on
+    is_default: bool
+    input: dict[str, Any]  # INPUT_SETTINGS
+
+    @property
+    def temperature(self) -> float:
+        return self.calibration[self.head][0]
+
+    @property
+    def unsure_below(self) -> float:
+        return self.calibration[self.head][1]
+
+
+class Kept(NamedTuple):
+    folder: Path
+    card: Card
+
+
+def open_run(name: str | Path) -> Run:
+    path = Path(name).expanduser()
     config, summary = directory.read_config(path), directory.read_summary(path)
     if not (config and summary):
         raise UsageError(
             f"{path} is not a finished run. Give --run_dir a folder that tf_ssl.train has "
             "completed; the same train command resumes one that was stopped."
         )
-    if "head" not in summary:
+    return Run(path, config, summary)
+
+
+def open_classifier(run: Run, choice: ClassifierChoice) -> Kept:
+    kept = {
+        "own" if folder == run.path else folder.name: Kept(folder, _read_card(folder))
+        for folder in run.classifier_folders()
+    }
+    if not kept:
         raise UsageError(
-            f"{path} is a {config['method']} run, which has no classifier. Train one from it: "
-            "tf_ssl.train --method=sla --data=LABELLED_FOLDER, with this run as --encoder."
+            f"{run.path} is a {run.config['method']} run, which has no classifier. Fit one: "
+            "tf_ssl.evaluate --protocol=compare --data=LABELLED_FOLDER, with this --run_dir."
         )
-    if head and head not in summary["after"]:
-        raise UsageError(f"{path}, a {config['method']} run, has no {head} head. Leave out --head.")
-    return FinishedRun(path, config, head or summary["head"])
+    name = choice.classifier or [name for name in kept if kept[name].card.is_default][-1]
+    if name not in kept:
+        raise UsageError(f"{run.path} has no classifier {name!r}. Choose from {', '.join(kept)}.")
+    folder, card = kept[name]
+    if choice.head and choice.head not in card.calibration:
+        raise UsageError(
+            f"In {run.path}, {card.description} has no {choice.head} head. Leave out --head."
+        )
+    return Kept(folder, card._replace(head=choice.head or card.head))
+
+
+def open_ensemble(names: list[str], choice: ClassifierChoice) -> list[Kept]:
+    first, *others = members = [open_classifier(open_run(name), choice) for name in names]
+    for other in others:
+        if other.card.class_names != first.card.class_names:
+            raise UsageError(
+                f"{other.folder} and {first.folder} have different classes. An ensemble needs runs "
+                "that were trained on the same ones."
+            )
+    return members
+
+
+def lasting_name(source: str) -> str:
+    """Returns a name by which a source is found from any working directory."""
+    path = Path(source).expanduser()
+    return str(path.absolute()) if path.exists() else source
+
+
+def _read_card(folder: Path) -> Card:
+    card = Card(**directory.read_json(folder / CARD))
+    pairs = {name: tuple(value) for name, value in card.input.items() if isinstance(value, list)}
+    return card._replace(input=card.input | pairs)

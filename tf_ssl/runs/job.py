@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from tf_ssl.data.image_set import ImageSet
 from tf_ssl.data.splits import Parts
 from tf_ssl.evaluation.verdict import Scores
@@ -23,9 +25,13 @@ class Judge(Protocol):
 
     def export(self, run_dir: Path) -> None: ...
 
+    def pictures(self) -> dict[str, np.ndarray]:
+        """Returns what the report shows of the concluded model, beyond its embeddings."""
+
 
 class Job(Protocol):
     train: ImageSet
+    scored: ImageSet  # at the end; the training images, if there are no labels
     scored_on: str  # in words
     parts: Parts  # of the labelled images
     settled: dict[str, Any]  # settings that the data decided, over the user's

@@ -13,6 +13,7 @@ from tf_ssl.runs.plan import Plan
 Trial = Callable[[Sequence[Any]], None]  # takes callbacks
 
 _FEWEST_STEPS = 10
+_SECONDS_TO_REPORT = 4
 _MOST_FOR_SCORING = 0.2  # share of a timed run
 
 
@@ -39,7 +40,7 @@ def choose_length(plan: Plan, began: float, scoring_seconds: float, trial: Trial
     pace = budget.measure(trial, minutes, values["accumulate"])
     # The judge has scored about twice so far. Exporting takes about half as long as starting.
     per_score = scoring_seconds / 2
-    deadline = began + 60 * minutes - per_score - pace.seconds_to_start / 2
+    deadline = began + 60 * minutes - per_score - pace.seconds_to_start / 2 - _SECONDS_TO_REPORT
     seconds = deadline - time.monotonic()
     evaluations = min(
         values["evaluations"], 1 + max(int(_MOST_FOR_SCORING * seconds / per_score), 0)

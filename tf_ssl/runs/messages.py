@@ -21,9 +21,11 @@ def report_skipped(skipped: Sequence[Mapping[str, str]]) -> None:
         say(f"Skipped {len(skipped) - _SKIPPED_SHOWN:,} more files.")
 
 
-def report_copies(count: int) -> None:
-    if count:
-        say(f"Not scored, being the same as training images: {count:,}")
+def report_left_out(copies: int, related: int = 0) -> None:
+    if copies:
+        say(f"Not scored, being the same as training images: {copies:,}")
+    if related:
+        say(f"Not scored, being in the group of a training image: {related:,}")
 
 
 def report_unknown(classes: Sequence[str]) -> None:

@@ -22,8 +22,25 @@ def describe(summary: Mapping[str, Any], run_dir: Path) -> str:
         f"  {name:12}{score_text(name, before[name]):>8}{score_text(name, after[name]):>8}"
         for name in after
     ]
+    lines += remarks(summary)
+    lines.append(f"Saved encoder.keras, saved_model/ and report.html in {run_dir}")
+    return "\n".join([*lines, f"Verdict: {verdict_text(summary)}"])
+
+
+def verdict_text(summary: Mapping[str, Any]) -> str:
+    if summary["weights_of_step"] == 0 < summary["steps"]:
+        return f"{summary['verdict']}. The encoder that it started from was better, and is kept."
+    return f"{summary['verdict']}. {_ADVICE[summary['verdict']]}"
+
+
+def remarks(summary: Mapping[str, Any]) -> list[str]:
+    lines, after = [], summary["after"]
     if "view_match" in after:
         lines.append("view_match cannot show that the features suit your task; --labeled can.")
+    if 0 < (kept := summary["weights_of_step"]) != summary["steps"]:
+        lines.append(f"The weights of step {kept:,} are kept: they did best on validation images.")
+        if "test" not in summary["scored_on"]:
+            lines.append("The score is of those images too, which flatters it a little.")
     if "ag" in after:
         passes = summary["passes_per_image"]
         lines.append(
@@ -41,6 +58,4 @@ def describe(summary: Mapping[str, Any], run_dir: Path) -> str:
             f"Stopped: training was not finite from step {summary['diverged_at_step']:,} on. "
             f"The last good state, of step {summary['steps']:,}, is kept. Lower --learning_rate."
         )
-    lines.append(f"Saved {run_dir / 'encoder.keras'} and {run_dir / 'saved_model'}")
-    lines.append(f"Verdict: {summary['verdict']}. {_ADVICE[summary['verdict']]}")
-    return "\n".join(lines)
+    return lines

@@ -9,15 +9,16 @@ from tf_ssl.data.listing import digest
 from tf_ssl.errors import UsageError
 from tf_ssl.methods import workers
 from tf_ssl.methods.table import METHODS
+from tf_ssl.networks import catalog
 from tf_ssl.runs import assembly, defaults, devices, inputs
 from tf_ssl.runs.classification import Classification
 from tf_ssl.runs.job import Job
-from tf_ssl.runs.messages import report_copies, report_skipped, report_unknown, say
+from tf_ssl.runs.messages import report_left_out, report_skipped, report_unknown, say
 from tf_ssl.runs.pretraining import Pretraining
 from tf_ssl.runs.request import CIRCUMSTANCES, SOURCES, Request
-from tf_ssl.runs.settings import RunSettings, groups_of
+from tf_ssl.runs.settings import RunSettings, groups_of, names_read_by
 
-_MAY_DIFFER = (*CIRCUMSTANCES, *SOURCES, "encoder")  # from worker to worker
+_MAY_DIFFER = (*CIRCUMSTANCES, *SOURCES, "encoder", "group_by")  # from worker to worker
 
 
 class Plan(NamedTuple):
@@ -56,6 +57,8 @@ def make(request: Request, listed: inputs.Listed, hardware: devices.Devices) -> 
     needs_labels = METHODS[method].needs_labels
     sizes = ("image_size",) if needs_labels else ("image_size", "view_size")
     settled |= _sizes_fixed_by(settled["encoder"], given, sizes)
+    is_continued = catalog.has_weights(settled["encoder"]) and not needs_labels
+    settled["keep_best"] = given.get("keep_best", is_continued)
     settled["run_dir"] = str(request.run_dir)
     settled["split_seed"] = given.get("split_seed", given.get("seed", declared["seed"]))
     values = declared | given | settled
@@ -73,14 +76,15 @@ def make(request: Request, listed: inputs.Listed, hardware: devices.Devices) -> 
     )
     if settled["batch_size"] < given.get("batch_size", 0):
         say(f"With {len(job.train)} images to train on, the batch is {settled['batch_size']}.")
-    chosen = job.defaults({"data": values["data"], **given, **settled}, hardware.on_gpu)
+    chosen = job.defaults(
+        {"data": values["data"], "method": method, **given, **settled}, hardware.on_gpu
+    )
+    chosen = {name: value for name, value in chosen.items() if name in names_read_by(method)}
     plan = Plan(request, declared | chosen | given | settled, hardware, read, job)
     _check_workers_agree(plan)
     report_skipped(plan.skipped)
     report_unknown((read.labeled or read.data).unknown_classes)
-    report_copies(job.parts.copies)
-    if job.parts.related:
-        say(f"Not scored, being in the group of a training image: {job.parts.related:,}")
+    report_left_out(job.parts.copies, job.parts.related)
     for note in job.parts.notes:
         say(note)
     return plan

@@ -1,6 +1,7 @@
 """Applies finished runs to new images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
@@ -12,68 +13,109 @@ import tf_ssl.augment.supervised
 import tf_ssl.methods.baselines
 import tf_ssl.methods.sla  # noqa: F401  (importing registers the classes that model.keras names)
 from tf_ssl.data import sources
+from tf_ssl.data.image_set import ImageSet
 from tf_ssl.data.listing import Source
+from tf_ssl.data.settings import Ranges
 from tf_ssl.errors import UsageError
-from tf_ssl.evaluation import voting
+from tf_ssl.evaluation import calibration, voting
 from tf_ssl.evaluation.features import Frozen
-from tf_ssl.runs.finished import FinishedRun
-from tf_ssl.runs.messages import report_skipped
+from tf_ssl.runs.finished import Kept, Run
+from tf_ssl.runs.messages import report_skipped, say
 
 _CHUNK = 1024  # bounds the memory for probabilities when there are many classes
 
 
-class Predictions(NamedTuple):
-    data: sources.Decoded  # labelled by the runs' class names; the rest follows its splits in turn
-    classes: np.ndarray
-    probabilities: np.ndarray  # of those classes
-    trained_on: np.ndarray  # whether any of the runs saw the image in training
+class Chunk(NamedTuple):
+    images: ImageSet
+    probabilities: np.ndarray  # [B, N], calibrated
+    trained_on: np.ndarray  # whether any of the classifiers saw the image in training
+
+
+class Embedded(NamedTuple):
+    data: sources.Decoded
+    paths: list[str]
+    features: np.ndarray
+
+
+def decode(
+    source: Source,
+    values: Mapping[str, Any],
+    cache: Mapping[str, Any],
+    class_names: list[str] | None = None,
+) -> sources.Decoded:
+    """Reads `source` as the images of a run or a classifier with these `values` were read."""
+    return sources.decode(
+        source, values["decoded_side"], {**cache, **vars(Ranges.pick(values))}, class_names
+    )
+
+
+def embedder(run: Run) -> Callable[[Source, Mapping[str, Any]], Embedded]:
+    """Returns a function of a source and the cache's settings."""
+    encoder = load_model(run.path / "encoder.keras")
+    frozen = Frozen(encoder, run.config["image_size"], run.config["centre_crop"])
+
+    def embed(source: Source, cache: Mapping[str, Any]) -> Embedded:
+        data = decode(source, run.config, cache)
+        report_skipped(data.skipped)
+        features = [frozen(images) for (images,) in _chunks([data], "Embedding")]
+        paths = [path for images in data.splits.values() for path in images.paths]
+        return Embedded(data, paths, np.concatenate(features))
+
+    return embed
 
 
 def predict(
-    runs: Sequence[FinishedRun], source: Source, ten_crop: bool, cache: Mapping[str, Any]
-) -> Predictions:
-    """Classifies all of `source`, decoded as each run's own images were."""
-    decoded = [
-        sources.decode(
-            source, run.config["decoded_side"], run.ranges | dict(cache), run.config["class_names"]
-        )
-        for run in runs
-    ]
+    members: Sequence[Kept], source: Source, ten_crop: bool, cache: Mapping[str, Any]
+) -> tuple[sources.Decoded, Iterator[Chunk]]:
+    """Classifies all of `source`, split by split. An ensemble averages calibrated logits."""
+    decoded = [decode(source, member.card.input, cache) for member in members]
     if any(each.skipped != decoded[0].skipped for each in decoded):
         raise UsageError("The runs take images on different scales, so they are no ensemble.")
     report_skipped(decoded[0].skipped)
-    models = [_logits(run, ten_crop) for run in runs]
-    trained_on = [np.load(run.path / "trained_on.npy") for run in runs]
+    for folder, card in members:
+        say(f"Using {card.description}, from {folder}")
+    models = [_logits(member, ten_crop) for member in members]
+    trained_on = [np.load(member.folder / "trained_on.npy") for member in members]
 
+    def chunk(views: list[ImageSet]) -> Chunk:
+        logits = np.mean([model(images) for model, images in zip(models, views, strict=True)], 0)
+        seen = [np.isin(i.digests, known) for i, known in zip(views, trained_on, strict=True)]
+        probabilities = calibration.probabilities(logits, members[0].card.is_multi_label)
+        return Chunk(views[0], probabilities, np.any(seen, axis=0))
+
+    return decoded[0], map(chunk, _chunks(decoded, "Predicting"))
+
+
+def load_model(path: Path) -> Any:
+    try:
+        return keras.saving.load_model(path, compile=False, safe_mode=True)
+    except Exception as error:  # a damaged archive can fail anywhere in Keras
+        raise UsageError(f"Cannot load {path}: {str(error)[:200]}") from error
+
+
+def _chunks(decoded: Sequence[sources.Decoded], activity: str) -> Iterator[list[ImageSet]]:
     chunks = [
         [each.splits[name][start : start + _CHUNK] for each in decoded]
         for name, images in decoded[0].splits.items()
         for start in range(0, len(images), _CHUNK)
     ]
-    results = []
-    for per_run in tqdm(chunks, "Predicting", leave=False, disable=None):
-        logits = [model(images) for model, images in zip(models, per_run, strict=True)]
-        probabilities_bn = voting.ensemble(logits).numpy()
-        seen = [np.isin(i.digests, known) for i, known in zip(per_run, trained_on, strict=True)]
-        results.append((probabilities_bn.argmax(1), probabilities_bn.max(1), np.any(seen, axis=0)))
-    return Predictions(decoded[0], *map(np.concatenate, zip(*results, strict=True)))
+    yield from tqdm(chunks, activity, leave=False, disable=None)
 
 
-def _logits(run: FinishedRun, ten_crop: bool) -> Frozen:
-    path, side, padding = run.path / "model.keras", run.config["image_size"], run.config["padding"]
-    try:
-        model = keras.saving.load_model(path, compile=False, safe_mode=True)
-    except Exception as error:  # a damaged archive can fail anywhere in Keras
-        raise UsageError(f"Cannot load {path}: {str(error)[:200]}") from error
+def _logits(member: Kept, ten_crop: bool) -> Frozen:
+    model, card = load_model(member.folder / "model.keras"), member.card
+    side, padding = card.input["image_size"], card.input["padding"]
+    if ten_crop and card.is_multi_label:
+        raise UsageError("--ten_crop needs a classifier with one label an image. Leave it out.")
 
     def logits(pixels: Any, training: bool = False) -> Any:
-        return model.infer(pixels, run.head)[1]
+        return model.infer(pixels, card.head)[1] / card.temperature
 
     def of_ten_crops(pixels: Any, training: bool) -> Any:
         padded = ops.pad(pixels, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
         return voting.ten_crop(logits, padded, side)
 
     if not ten_crop:
-        return Frozen(logits, side, run.config["centre_crop"])
+        return Frozen(logits, side, card.input["centre_crop"])
     # The crops come from a padded image if training's did, and otherwise from a larger one.
     return Frozen(of_ten_crops, side if padding else round(side * 256 / 224))

@@ -21,8 +21,10 @@ from tf_ssl.evaluation.features import Frozen
 from tf_ssl.evaluation.verdict import Scores, verdict
 from tf_ssl.methods.method import Method
 from tf_ssl.methods.table import METHODS
-from tf_ssl.runs import assembly, defaults, export
+from tf_ssl.report import pictures
+from tf_ssl.runs import assembly, defaults, export, inputs
 from tf_ssl.runs.defaults import Values
+from tf_ssl.runs.messages import say
 
 _MOST_SCORED = 10_000  # in the bank, and among the queries
 _MOST_MATCHED = 500
@@ -38,7 +40,14 @@ class Pretraining:
         share = values.get("held_out", 0.5 if labeled else 0.2)
         self.settled: dict[str, Any] = {"held_out": share}
         groups = Groups(values["group_by"], (labeled or data).class_names)
-        self.parts = parts = splits.partition(labeled or data, share, seed, groups)
+        self.parts = parts = splits.partition(
+            labeled or data,
+            share,
+            seed,
+            groups,
+            needs_validation=values["keep_best"],
+            taught=inputs.taught(values["encoder"]),
+        )
         self.train = parts.train
         if labeled:
             if not (parts.validation or parts.test):
@@ -48,11 +57,19 @@ class Pretraining:
                 )
             self.train = data.splits["train"]
             for scored in (parts.validation, parts.test):
-                self.train = splits.apart_from(self.train, scored, groups)
+                self.train = splits.apart_from(self.train, scored, parts.groups)
+            if left_out := len(data.splits["train"]) - len(self.train):
+                say(f"Not trained on, being scored or in a group that is: {left_out:,} images")
         self.bank = parts.train.labeled().sample(_MOST_SCORED, seed)
         self.final = (parts.test or parts.validation).sample(_MOST_SCORED, seed)
         self.watched = parts.validation.sample(_MOST_SCORED, seed) if parts.test else self.final
         self.watched = self.watched or self.final
+        if values["keep_best"] and parts.test and not parts.validation:
+            raise UsageError(
+                "Choosing the best weights needs validation images, and every training class has "
+                "one image. Add images or a val/ folder, or give --nokeep_best."
+            )
+        self.scored = self.final or self.train
         self.scored_on = "training images, without labels"
         if self.final:
             self.scored_on = parts.describe_scored(len(self.final))
@@ -81,9 +98,11 @@ class Pretraining:
 
 
 class _Judge:
+    remembered = ("_best_score", "_best_step", "_best_weights")  # by checkpoints
+
     def __init__(self, job: Pretraining, model: Method, values: Values) -> None:
         self._encoder, self._size = model.encoder, values["image_size"]
-        self._values = values
+        self._model, self._values, self._shown = model, values, job.train
         frozen = Frozen(model.encoder, self._size, values["centre_crop"])
         self._final: Callable[[], Scores]
         if job.final:
@@ -103,6 +122,8 @@ class _Judge:
         self.before = self._latest = (
             self._start if self._watched is self._final else self._watched()
         )
+        self._best_score, self._best_step, self._best_weights = -1.0, 0, list[np.ndarray]()
+        self._note_if_best()
         sample = job.train.sample(4 * _CHUNK, values["seed"])
         batches = (b for view in _views(values["view_size"], values) for b in _apply(view, sample))
         with scoring.statistics_of((b.astype(np.float32) for b in batches), model.encoder):
@@ -110,19 +131,34 @@ class _Judge:
 
     def progress(self) -> Scores:
         self._latest = self._watched()
+        self._note_if_best()
         return self._latest
 
+    def _note_if_best(self) -> None:
+        score = -1.0 if self._latest.collapsed else float(self._latest.per_image.mean())
+        if not self._values["keep_best"] or score > self._best_score:
+            self._best_step = int(self._model.step.numpy()) // self._values["accumulate"]
+        if self._values["keep_best"] and score > self._best_score:
+            self._best_score, self._best_weights = score, self._encoder.get_weights()
+
     def conclude(self) -> dict[str, Any]:
-        after = self._latest if self._watched is self._final else self._final()
+        if self._best_weights:
+            self._encoder.set_weights(self._best_weights)
+        is_scored = self._watched is self._final and not self._best_weights
+        after = self._latest if is_scored else self._final()
         return {
             "before": self._start.values,
             "before_with_statistics": self._start_with_statistics.values,
             "after": after.values,
             "verdict": verdict(after, [self._start, self._start_with_statistics]),
+            "weights_of_step": self._best_step,
         }
 
     def export(self, run_dir: Path) -> None:
         export.save_encoder(self._encoder, self._values, run_dir)
+
+    def pictures(self) -> dict[str, np.ndarray]:
+        return pictures.views(self._shown, _views(self._values["view_size"], self._values))
 
 
 def _views(size: int, values: Values) -> list[View]:

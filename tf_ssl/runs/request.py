@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf_ssl.data.settings import Ranges
+from tf_ssl.data.settings import IN_A_TABLE, Ranges
 from tf_ssl.errors import UsageError
+from tf_ssl.networks import catalog
 from tf_ssl.runs import directory, settings
+from tf_ssl.runs.finished import lasting_name
 from tf_ssl.runs.settings import RunSettings
 
 # They say where and how a run is carried out, so they can change while it stays the same run.
@@ -27,10 +29,12 @@ class Request(NamedTuple):
     def values(self) -> dict[str, Any]:
         """The settings that are fixed so far: all of them, if the run exists."""
         if self.config is None:
-            return _with_encoder_file(self.given)
+            return with_encoder_file(self.given)
         names = settings.names_read_by(self.config["method"]) - set(CIRCUMSTANCES)
         values = {name: self.config[name] for name in (*names, "decoded_side")}
-        values |= {k: v for k, v in self.given.items() if k in CIRCUMSTANCES + SOURCES}
+        values |= {
+            k: v for k, v in self.given.items() if k in (*CIRCUMSTANCES, *SOURCES, "group_by")
+        }
         if (start := self.run_dir / directory.START_ENCODER).exists():
             values["encoder"] = str(start)
         return {name: value for name, value in values.items() if value is not None}
@@ -58,7 +62,7 @@ def make(given: Mapping[str, Any]) -> Request:
         run_dir = directory.default_path(flags["method"], flags["data"], flags)
     request = Request(dict(given), run_dir, directory.read_config(run_dir))
     if request.config is None:
-        settings.check_request(request.values)
+        settings.check_request({name: request.values[name] for name in given})
         _check_encoder(request.values.get("encoder", ""))
         return request
 
@@ -70,6 +74,7 @@ def make(given: Mapping[str, Any]) -> Request:
         if value not in (config.get(name), requested.get(name))
         and name not in CIRCUMSTANCES
         and not (name in SOURCES and config.get(name))
+        and not (name == "group_by" and all(map(IN_A_TABLE.fullmatch, (value, config[name]))))
     ]
     if changes:
         raise request.refusal(", and ".join(changes))
@@ -78,31 +83,37 @@ def make(given: Mapping[str, Any]) -> Request:
 
 def absolute(values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `values`, with the sources named so that they are found from any folder."""
-    paths = {name: Path(values[name]).expanduser() for name in SOURCES if values.get(name)}
-    return {**values, **{name: str(p.absolute()) for name, p in paths.items() if p.exists()}}
+    named = {name: lasting_name(values[name]) for name in SOURCES if values.get(name)}
+    if table := IN_A_TABLE.fullmatch(values.get("group_by", "")):
+        named["group_by"] = f"{lasting_name(table[1])}:{table[2]}"
+    return {**values, **named}
 
 
 def _as_flag(name: str, value: Any) -> str:
     return f"having no --{name}" if value is None else settings.as_flags({name: value})[0]
 
 
-def _with_encoder_file(given: Mapping[str, Any]) -> dict[str, Any]:
+def with_encoder_file(given: Mapping[str, Any]) -> dict[str, Any]:
     """Turns a run given as the encoder into the file in it, and takes over its pixel ranges."""
     encoder = given.get("encoder", "")
     is_name = re.fullmatch(r"(resnet|wrn)[\dx_]+", encoder)
-    if not encoder or is_name:
+    if not encoder or is_name or catalog.is_published(encoder):
         return dict(given)
     path = Path(encoder).expanduser()
+    if (path / "model.safetensors").is_file():
+        return {**given, "encoder": catalog.HUB_PREFIX + encoder}
     path = path / "encoder.keras" if path.is_dir() else path
     config = (directory.read_config(path.parent) if path.name == "encoder.keras" else None) or {}
     fitted = {k: config[k] for k, usual in vars(Ranges()).items() if config.get(k, usual) != usual}
+    if config and (path.parent / directory.TRAINED_ON).exists():
+        fitted["decoded_side"] = config["decoded_side"]  # or its images would not be recognised
     return {**fitted, **given, "encoder": str(path)}
 
 
 def _check_encoder(encoder: str) -> None:
     path = Path(encoder)
     is_of_a_run = path.name == "encoder.keras" and directory.read_config(path.parent)
-    if settings.is_file(encoder) and not (path.is_file() or is_of_a_run):
+    if encoder.endswith(".keras") and not (path.is_file() or is_of_a_run):
         raise UsageError(
             f"{encoder} does not exist. Give --encoder a run, a .keras file or a name."
         )

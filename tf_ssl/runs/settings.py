@@ -30,7 +30,10 @@ class RunSettings(Settings):
     run_dir: str = setting(
         "Where the results go: a new or empty folder, or a run to resume. By default, under runs/."
     )
-    encoder: str = setting(f"A run, a .keras file, or one of {catalog.NAMES}.")
+    encoder: str = setting(
+        f"Trained: a run, a .keras file, {catalog.STOCK} or another of timm's ResNets, or "
+        f"keras:NAME from keras.applications. New: one of {catalog.NAMES}."
+    )
     image_size: int = setting("Side of the encoder's input, in pixels.", low=4, high=4096)
     normalization: str = setting(
         "Of a named encoder's input: by ImageNet's channel statistics, or to -1..1.",
@@ -59,6 +62,10 @@ class RunSettings(Settings):
         "auto",
     )
     evaluations: int = setting("How often the run is scored after its start.", 5, low=1)
+    keep_best: bool = setting(
+        "Keep the weights of the best evaluation on validation images, instead of the last. It is "
+        "on when byol or simclr go on from a trained encoder, whose start then competes too."
+    )
     checkpoint_seconds: float = setting("Time between checkpoints.", 120.0, low=0)
     seed: int = setting("Fixes weights, splits, order and augmentation.", 0, low=0, high=2**31 - 1)
     split_seed: int = setting(
@@ -90,6 +97,14 @@ class OptimizerSettings(Settings):
         "Take each batch in this many parts, to fit it in memory. Batch norm sees one at a time.",
         1, low=1,
     )  # fmt: skip
+    encoder_rate: float = setting(
+        "The encoder's learning rate, as a share of the heads'. Below 1 for a trained encoder.",
+        low=0, high=1,
+    )  # fmt: skip
+    head_warmup: float = setting(
+        "Share of the run in which only the heads learn. Above 0 for a trained encoder.",
+        low=0, high=1,
+    )  # fmt: skip
     schedule: str = setting("How the rate falls after warm-up.", choices=("cosine", "drops"))
     drops: float | tuple[float, float] = setting(
         "With --schedule=drops: one or two shares of the run at which the rate falls to a tenth.",
@@ -110,9 +125,6 @@ class ClassificationSettings(Settings):
         "Train on this many images of each class: the same ones for every method at one seed.",
         None, low=1,
     )  # fmt: skip
-    keep_best: bool = setting(
-        "Keep the weights of the best evaluation on validation images, instead of the last.", False
-    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -189,7 +201,7 @@ def check_request(request: Mapping[str, Any]) -> None:
         )
     if "transforms" in request:
         transform_sets.members(request["transforms"])
-    if "encoder" in request and not is_file(request["encoder"]):
+    if "encoder" in request and not catalog.has_weights(request["encoder"]):
         catalog.architecture(request["encoder"])
     Ranges.pick(request)
 
@@ -199,7 +211,3 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
         f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
         for name, value in values.items()
     ]
-
-
-def is_file(encoder: str) -> bool:
-    return encoder.endswith(".keras")

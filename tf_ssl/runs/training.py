@@ -11,17 +11,21 @@ import tensorflow as tf
 
 from tf_ssl.data.batching import Batches
 from tf_ssl.errors import Stopped, UsageError
+from tf_ssl.evaluation.features import Frozen
 from tf_ssl.methods import workers
 from tf_ssl.methods.checkpointing import Checkpointing
 from tf_ssl.methods.method import Method
-from tf_ssl.runs import assembly, budget, devices, directory, export, inputs, request
+from tf_ssl.methods.table import METHODS
+from tf_ssl.networks import catalog
+from tf_ssl.report import pictures
+from tf_ssl.runs import assembly, budget, devices, directory, export, inputs, reporting, request
 from tf_ssl.runs.evaluations import Evaluations
 from tf_ssl.runs.length import Length, choose_length
 from tf_ssl.runs.log import MetricsLog
 from tf_ssl.runs.messages import duration_text, say
 from tf_ssl.runs.plan import Plan
 from tf_ssl.runs.progress import Progress
-from tf_ssl.runs.settings import OptimizerSettings, is_file
+from tf_ssl.runs.settings import OptimizerSettings
 
 _TRIAL_STEPS = 1_000_000  # never reached: the trial is stopped by the clock
 
@@ -42,6 +46,9 @@ def _train(plan: Plan, began: float) -> dict[str, Any]:
         say("The encoder was saved with trainable=False, so only the heads will learn.")
     judging_began = time.monotonic()
     judge = plan.job.judge(model, values)
+    frozen = Frozen(model.encoder, values["image_size"], values["centre_crop"])
+    labels = plan.inputs.labeled or plan.inputs.data
+    embeddings = pictures.Embeddings(frozen, plan.job.scored, labels.class_names)
 
     def trial(callbacks: Sequence[Any]) -> None:
         spare = _new_model(plan)
@@ -99,7 +106,9 @@ def _train(plan: Plan, began: float) -> dict[str, Any]:
     }
     if is_chief:
         judge.export(plan.run_dir)
+        reporting.keep_pictures(plan.run_dir, "run", judge.pictures() | embeddings.pictures())
         summary |= {"seconds": time.monotonic() - began, "skipped": plan.skipped}
+        reporting.write(plan.run_dir, summary)
         directory.finish(plan.run_dir, summary)
     return summary
 
@@ -111,8 +120,10 @@ def _write_what_is_missing(plan: Plan, length: Length) -> None:
         requested, names = request.absolute(plan.request.given), plan.inputs.data.class_names
         directory.write_config(plan.run_dir, request.absolute(settings), requested, names)
     inputs.record(plan.inputs, plan.job.train.rows, plan.request)
+    own = plan.job.train[: None if METHODS[plan.values["method"]].needs_labels else 0]
+    inputs.record_taught(inputs.taught(plan.values["encoder"]), own.digests, plan.run_dir)
     start = plan.run_dir / directory.START_ENCODER
-    if is_file(plan.values["encoder"]) and not start.exists():
+    if catalog.has_weights(plan.values["encoder"]) and not start.exists():
         export.save_whole(assembly.load_encoder(plan.values["encoder"]), start)
 
 
@@ -127,6 +138,7 @@ def _compile(model: Method, plan: Plan, steps: int) -> None:
     with plan.devices.strategy.scope():
         optimizer = assembly.optimizer(settings, steps, precision)
         model.compile(optimizer, jit_compile=plan.devices.uses_xla)
+    model.pace_encoder(settings.encoder_rate, round(settings.head_warmup * steps))
 
 
 def _fit(model: Method, plan: Plan, batches: int, callbacks: Sequence[Any]) -> None:

@@ -1,0 +1,44 @@
+"""The report, in a browser."""
+
+import shutil
+
+import pytest
+from helpers import CLASSES
+from playwright.sync_api import sync_playwright
+
+from tf_ssl import evaluate
+
+SCRIPT = "<script>alert(1)</script>"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_page_is_whole_offline_and_keeps_names_as_text(byol_run, colours, tmp_path):
+    names = dict(zip(CLASSES, [SCRIPT, "=1+1", "$x^$ 猫"], strict=True))
+    rows = (f"{path},{names[path.parent.name]}" for path in colours.glob("*/*/[0-9]*.png"))
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label", *rows]), "utf-8")
+    evaluate.main([f"--run_dir={byol_run}", f"--data={tmp_path / 'labels.csv'}", "--per_class=1"])
+
+    with sync_playwright() as driver:
+        page = driver.chromium.launch(
+            executable_path=shutil.which("chromium"), args=QUIET
+        ).new_page()
+        events = []
+        for kind in ("dialog", "pageerror", "console", "request"):
+            page.on(kind, lambda event: events.append(getattr(event, "url", event)))
+        page.goto(address := (byol_run / "report.html").as_uri())
+        assert [each for each in events if not str(each).startswith("data:")] == [address]
+
+        text = page.inner_text("body")
+        for name in (*names.values(), CLASSES[0], "<img src=x onerror=alert(2)>.png", "knn-1"):
+            assert name in text
+        assert page.locator("script").count() == 0
+        assert text.index("Verdict") < text.index("Training")
+        assert page.locator("h2").all_inner_texts() == [
+            "Training", "What the model is shown", "Nearest neighbours", "Map", "Mistakes",
+            "Evaluations", "Skipped files", "To repeat the run",
+        ]  # fmt: skip
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        for width in (1400, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -1,0 +1,95 @@
+"""Scores of predictions, and how far they can be trusted.
+
+Shapes: Q images, N classes. Targets are class indices [Q], or for several labels an image, [Q, N].
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import stats
+
+_BOOTSTRAP_DRAWS = 500
+
+
+def top1(scores_qn: np.ndarray, labels_q: np.ndarray) -> float:
+    return float(np.mean(scores_qn.argmax(axis=1) == labels_q))
+
+
+def top5(scores_qn: np.ndarray, labels_q: np.ndarray) -> float:
+    """Ties go to the first class, as in `top1`; a class with no vote is no lucky guess."""
+    own_q1 = np.take_along_axis(scores_qn, labels_q[:, None], axis=1)
+    is_earlier_qn = np.arange(scores_qn.shape[1]) < labels_q[:, None]
+    ahead_qn = (scores_qn > own_q1) | ((scores_qn == own_q1) & is_earlier_qn)
+    return float(np.mean(ahead_qn.sum(axis=1) < 5))
+
+
+def mean_per_class(scores_qn: np.ndarray, labels_q: np.ndarray) -> float:
+    """Returns the mean recall of the classes that are present.
+
+    >>> mean_per_class(np.array([[1, 0], [1, 0], [1, 0]]), np.array([0, 0, 1]))
+    0.5
+    """
+    counts = np.bincount(labels_q)
+    hits = np.bincount(labels_q, scores_qn.argmax(axis=1) == labels_q)
+    return float(np.mean(hits[counts > 0] / counts[counts > 0]))
+
+
+def map11(scores_qn: np.ndarray, targets_qn: np.ndarray) -> float:
+    """Returns Pascal VOC 2007's mean average precision, over the classes that are present."""
+
+    scores_qn, targets_qn = (each[:, targets_qn.any(axis=0)] for each in (scores_qn, targets_qn))
+    order_qn = np.argsort(-scores_qn, axis=0)
+    found_qn = np.take_along_axis(targets_qn, order_qn, axis=0).cumsum(axis=0)
+    ends_a_tie_qn = (
+        np.diff(np.take_along_axis(scores_qn, order_qn, axis=0), axis=0, append=-np.inf) != 0
+    )
+    precision_qn = ends_a_tie_qn * found_qn / np.arange(1, len(found_qn) + 1)[:, None]
+    best_from_qn = np.maximum.accumulate(precision_qn[::-1], axis=0)[::-1]
+    firsts = np.array(
+        [(10 * found_qn >= level * found_qn[-1]).argmax(axis=0) for level in range(11)]
+    )
+    return float(np.take_along_axis(best_from_qn, firsts, axis=0).mean())
+
+
+METRICS: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
+    "top1": top1,
+    "top5": top5,
+    "mean_per_class": mean_per_class,
+    "map": map11,
+}
+
+
+def applicable(targets: np.ndarray) -> list[str]:
+    return ["map"] if targets.ndim == 2 else ["top1", "top5", "mean_per_class"]
+
+
+def measure(scores_qn: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    return {name: METRICS[name](scores_qn, targets) for name in applicable(targets)}
+
+
+def resampled(metric: str, scores_qn: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Returns the metric on bootstrap samples. They are the same on every call, and so paired."""
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(len(targets), size=len(targets)) for _ in range(_BOOTSTRAP_DRAWS))
+    return np.array([METRICS[metric](scores_qn[rows], targets[rows]) for rows in draws])
+
+
+def score_interval(
+    metric: str, scores_qn: np.ndarray, targets: np.ndarray, samples: np.ndarray | None = None
+) -> list[float]:
+    """Returns a 95% interval: Wilson's for a share of images, which holds at 100% too."""
+    if metric not in ("top1", "top5"):
+        return interval(resampled(metric, scores_qn, targets) if samples is None else samples)
+    hits = round(METRICS[metric](scores_qn, targets) * len(targets))
+    return [*map(float, stats.binomtest(hits, len(targets)).proportion_ci(method="wilson"))]
+
+
+def hits(scores_qn: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Says for each image whether the best-scored class is a label of it."""
+    guesses = scores_qn.argmax(axis=1)
+    return targets[np.arange(len(guesses)), guesses] if targets.ndim == 2 else guesses == targets
+
+
+def interval(samples: np.ndarray) -> list[float]:
+    """Returns the middle 95% of bootstrap samples."""
+    return np.percentile(samples, [2.5, 97.5]).tolist()

@@ -1,0 +1,77 @@
+"""Writes a run's classifier, or else its encoder, as a file to ship, and checks that file.
+
+python -m tf_ssl.export --run_dir=DIR --format=saved_model|litert|onnx --output=PATH [--int8]
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tf_ssl import command_line
+from tf_ssl.data import sources
+from tf_ssl.data.settings import CacheSettings
+from tf_ssl.errors import UsageError
+from tf_ssl.runs import finished
+from tf_ssl.settings import Settings, setting
+from tf_ssl.shipping import marks
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportSettings(Settings):
+    """What to write."""
+
+    run_dir: str = setting("A finished run.")
+    format: str = setting(
+        "litert and onnx need the extras of those names.", "saved_model", choices=marks.FORMATS
+    )
+    output: str = setting(
+        "The file or folder to write. It replaces an earlier export, and nothing else."
+    )
+    int8: bool = setting(
+        "For litert: 8-bit weights and activations, at a quarter of the size.", False
+    )
+    embedding: bool = setting("Write the run's encoder even if it has a classifier.", False)
+    data: str | None = setting(
+        "Images to check the file on, and to fit int8's ranges to. By default, the model's own.",
+        None,
+    )
+
+
+def main(arguments: list[str]) -> int:
+    groups = [ExportSettings, finished.ClassifierChoice, CacheSettings]
+    print(run(command_line.parse(arguments, groups, __doc__)))
+    return 0
+
+
+def run(values: Mapping[str, Any]) -> str:
+    """Returns what was written, and how it was checked."""
+    settings, choice = ExportSettings.pick(values), finished.ClassifierChoice.pick(values)
+    opened, output = finished.open_run(settings.run_dir), Path(settings.output).expanduser()
+    is_chosen = choice != finished.ClassifierChoice()
+    if settings.int8 and settings.format != "litert":
+        raise UsageError("--int8 is read only with --format=litert. Give both or neither.")
+    if settings.embedding and is_chosen:
+        raise UsageError("--embedding writes no classifier. Leave out --classifier and --head.")
+    has_classifier = is_chosen or (opened.classifier_folders() and not settings.embedding)
+    kept = finished.open_classifier(opened, choice) if has_classifier else None
+    marks.check_output(settings.format, output)
+
+    data = settings.data or (kept.card.data if kept else opened.config["data"])
+    if not (settings.data or sources.is_catalog(data) or Path(data).exists()):
+        if settings.int8:
+            raise UsageError(
+                f"--int8 needs images like the model's own, and {data} is gone. Give --data."
+            )
+        data = None
+    source, _ = command_line.open_and_start(
+        lambda: sources.open_source(data) if data else None, {"data": data or ""}
+    )
+    from tf_ssl.shipping import checked  # needs TensorFlow
+
+    finding = checked.write(opened, kept, settings.format, output, source, settings.int8, values)
+    return f"Wrote {kept.card.description if kept else 'the encoder'} to {output}\n{finding}"
+
+
+if __name__ == "__main__":
+    command_line.run(main)

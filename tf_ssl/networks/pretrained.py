@@ -1,0 +1,116 @@
+"""Pretrained networks: timm's ResNets from the Hugging Face hub, and keras.applications."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import keras
+import safetensors.numpy
+
+from tf_ssl.errors import UsageError
+from tf_ssl.networks import catalog, encoders
+from tf_ssl.networks.resnet import resnet
+
+_TIMM_RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+_TIMM_WEIGHTS = {
+    keras.layers.Conv2D: ("weight",),
+    keras.layers.BatchNormalization: ("weight", "bias", "running_mean", "running_var"),
+}
+
+
+class Unavailable(UsageError):
+    """The weights could not be fetched."""
+
+
+def pretrained(name: str) -> keras.Model:
+    """Returns an encoder from pixels 0-255 of any size to pooled features, [B, D].
+
+    Args:
+        name: `hf:timm/resnet18.a1_in1k` or another of timm's plain ResNets; `hf:FOLDER`, with the
+            `config.json` and `model.safetensors` of one; or `keras:MobileNetV2`, or another network
+            of `keras.applications`.
+    """
+    if name.startswith(catalog.APPLICATIONS_PREFIX):
+        return _application(name)
+    config = _timm_config(name)
+    statistics = tuple(config["pretrained_cfg"][key] for key in ("mean", "std"))
+    model = resnet(config["architecture"], small_stem=False, normalization=statistics)
+    path = _fetch(name, "model.safetensors")
+    try:
+        tensors = safetensors.numpy.load_file(path)
+        for layer in model.layers:
+            if parts := _TIMM_WEIGHTS.get(type(layer)):
+                values = (tensors[f"{_timm_name(layer.name)}.{part}"] for part in parts)
+                layer.set_weights([v.transpose(2, 3, 1, 0) if v.ndim == 4 else v for v in values])
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise UsageError(f"{path} holds no {config['architecture']}: {error}.") from error
+    return model
+
+
+def trained_size(name: str) -> int:
+    """Returns the side of the images that the network was trained on."""
+    if name.startswith(catalog.APPLICATIONS_PREFIX):
+        return 224  # true of most, and all take it
+    return _timm_config(name)["pretrained_cfg"]["input_size"][-1]
+
+
+def _timm_config(name: str) -> dict[str, Any]:
+    try:
+        config = json.loads(_fetch(name, "config.json").read_bytes())
+    except json.JSONDecodeError as error:
+        raise UsageError(f"The config.json of {name} is damaged: {error}.") from error
+    if config.get("architecture") not in _TIMM_RESNETS or config.get("model_args"):
+        raise UsageError(
+            f"{name} is none of timm's {', '.join(_TIMM_RESNETS)}. Choose one of those, such as "
+            f"{catalog.STOCK}, or give a .keras file."
+        )
+    return config
+
+
+def _timm_name(ours: str) -> str:
+    """
+    >>> [_timm_name(name) for name in ("stem_norm", "stage0_block1_2_conv")]
+    ['bn1', 'layer1.1.conv3']
+    """
+    *place, kind = ours.split("_")
+    word = {"conv": "conv", "norm": "bn"}[kind]
+    if place == ["stem"]:
+        return f"{word}1"
+    stage, block = (int(re.sub(r"\D", "", part)) for part in place[:2])
+    is_shortcut = place[2] == "shortcut"
+    part = f"downsample.{int(kind == 'norm')}" if is_shortcut else f"{word}{int(place[2]) + 1}"
+    return f"layer{stage + 1}.{block}.{part}"
+
+
+def _fetch(name: str, file: str) -> Path:
+    place = name.removeprefix(catalog.HUB_PREFIX)
+    if (folder := Path(place).expanduser()).is_dir():
+        if not (folder / file).is_file():
+            raise UsageError(f"{folder} has no {file}. Copy it there from the model's page.")
+        return folder / file
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(place, file))
+    except Exception as error:  # the client and its transports raise many kinds
+        raise Unavailable(
+            f"Cannot get {file} of {name} ({_first_line(error)}). Check the name and the network, "
+            "or give a folder that holds the model's config.json and model.safetensors."
+        ) from error
+
+
+def _application(name: str) -> keras.Model:
+    builders = {key: value for key, value in vars(keras.applications).items() if callable(value)}
+    build = builders.get(name.removeprefix(catalog.APPLICATIONS_PREFIX))
+    if build is None:
+        raise UsageError(f"keras.applications has no {name}. Choose from {', '.join(builders)}.")
+    try:
+        network = build(include_top=False, weights="imagenet", input_shape=(None, None, 3))
+    except Exception as error:  # Keras reports a failed download as a plain Exception
+        raise Unavailable(f"Cannot get the weights of {name} ({_first_line(error)}).") from error
+    return encoders.as_encoder(network, (None, None, 3))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:160].rstrip(".") or type(error).__name__

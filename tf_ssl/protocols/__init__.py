@@ -1,0 +1,1 @@
+"""Ways to turn an encoder and some labels into a scored classifier."""

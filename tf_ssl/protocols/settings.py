@@ -1,0 +1,169 @@
+"""The settings of each protocol. Loads without Keras."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tf_ssl.data.settings import CacheSettings
+from tf_ssl.errors import UsageError
+from tf_ssl.networks import catalog
+from tf_ssl.runs.finished import ClassifierChoice, VotingSettings
+from tf_ssl.settings import Settings, setting
+
+_ALTERNATIVES = (("per_class", "label_fraction"), ("epochs", "steps"))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LabelSettings(Settings):
+    """The labels, for every protocol but accuracy."""
+
+    per_class: tuple[int, ...] = setting(
+        "Train on this many images of each class. compare takes several, as in 1,10,100.", (), low=1
+    )
+    label_fraction: float | None = setting(
+        "Train on this share of each class, such as 0.01.", None, low=1e-6, high=1
+    )
+    held_out: float | None = setting(
+        "Share of each class to hold out for a split that the data lacks: 0.2, or 0.3 in compare.",
+        None, low=0.001, high=0.9,
+    )  # fmt: skip
+    group_by: str | None = setting("As for tf_ssl.train. By default, as in the run.", None)
+    seed: int | None = setting(
+        "Fixes the splits and the training. By default, the run's.", None, low=0, high=2**31 - 1
+    )
+    devices: str = setting("auto or cpu; or gpu:1 or cpu:1.", "auto")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KNNSettings(Settings):
+    """knn."""
+
+    k: int | None = setting(
+        "Neighbours that vote: by default 200, or the size of a typical class.", None, low=1
+    )
+    temperature: float = setting("A vote weighs exp(cosine / temperature).", 0.1, low=0.001)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RefitSettings(Settings):
+    """logistic and finetune."""
+
+    refit: bool = setting(
+        "With the chosen settings, train again on the training and validation images.", False
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DescentSettings(Settings):
+    """linear and finetune. Every combination of the lists is tried on validation images."""
+
+    learning_rates: tuple[float, ...] = setting(
+        "Peaks of the cosine: SGD's at a batch of 256, or with --gentle, Adam's.", (), low=0
+    )
+    epochs: tuple[float, ...] = setting("Lengths, in passes over the labels.", (), low=0.001)
+    steps: int | None = setting("The length, in steps.", None, low=1)
+    batch_size: int | None = setting("Images per step.", None, low=2)
+    crop_area: float | None = setting(
+        "Smallest share of the image that a random crop covers; 0.08 in the paper.",
+        None, low=0.001, high=1,
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LinearSettings(Settings):
+    """linear."""
+
+    views: int = setting(
+        "Augmented passes over the images whose features are kept and used in turn. With 0, as in "
+        "the paper, every epoch runs the encoder.",
+        3, low=0,
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FinetuneSettings(Settings):
+    """finetune."""
+
+    sla: bool = setting("Fine-tune with SLA's rotations.", False)
+    weight_decays: tuple[float, ...] = setting(
+        "With --nogentle. Each is divided by the learning rate, as in the paper.", (0.0,), low=0
+    )
+    gentle: bool = setting(
+        "Start from a fitted head, keep batch norm as it is, and let the encoder learn by Adam at "
+        "a tenth of the rate. --nogentle is the paper's way: a new head, and Nesterov SGD.",
+        True,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompareSettings(Settings):
+    """compare."""
+
+    minutes: float = setting("The time for all of it. Training is cut to fit.", 10.0, low=0.01)
+    stock: str = setting(
+        "The pretrained network to compare with, in any form that --encoder takes, or none. A run "
+        "that started from a published network is compared with that.",
+        catalog.STOCK,
+    )
+    stock_size: int | None = setting("Side of the stock network's input.", None, low=16, high=4096)
+    most_scored: int = setting(
+        "Limit on test images, and twice that on validation ones.", 2000, low=2
+    )
+
+
+PROTOCOLS: dict[str, list[type[Settings]]] = {
+    "accuracy": [ClassifierChoice, VotingSettings],
+    "knn": [LabelSettings, KNNSettings],
+    "logistic": [LabelSettings, RefitSettings],
+    "linear": [LabelSettings, DescentSettings, LinearSettings],
+    "finetune": [LabelSettings, DescentSettings, FinetuneSettings, RefitSettings],
+    "compare": [LabelSettings, CompareSettings],
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(Settings):
+    """What to score."""
+
+    run_dir: list[str] = setting("A finished run. With accuracy, repeat the flag for an ensemble.")
+    data: str = setting("Class subfolders, a CSV file of paths and labels, or tfds:NAME.")
+    protocol: str | None = setting(
+        "The default is accuracy for a run that has a classifier, and otherwise knn.",
+        None, choices=PROTOCOLS,
+    )  # fmt: skip
+    metric: str | None = setting(
+        "Heads the result, and chooses settings. The default is top1, or map for several labels.",
+        None, choices=("top1", "top5", "mean_per_class", "map"),
+    )  # fmt: skip
+    json: bool = setting("Print the result as one JSON object.", False)
+
+
+def all_groups() -> list[type[Settings]]:
+    own = (group for groups in PROTOCOLS.values() for group in groups)
+    return list(dict.fromkeys([EvaluateSettings, *own, CacheSettings]))
+
+
+def without_overridden(values: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
+    """Drops the settings of a flag file that the flags `typed` after it replace."""
+    pairs = [*_ALTERNATIVES, *(pair[::-1] for pair in _ALTERNATIVES)]
+    dropped = {one for one, other in pairs if other in typed and one not in typed}
+    return {name: value for name, value in values.items() if name not in dropped}
+
+
+def check(values: Mapping[str, Any], protocol: str) -> None:
+    groups = [EvaluateSettings, CacheSettings, *PROTOCOLS[protocol]]
+    read = {field.name for group in groups for field in dataclasses.fields(group)}
+    for name in values:
+        if name not in read:
+            raise UsageError(f"--protocol={protocol} does not use --{name}. Leave it out.")
+    for one, other in _ALTERNATIVES:
+        if one in values and other in values:
+            raise UsageError(f"--{one} and --{other} set the same thing. Give only one.")
+    if "weight_decays" in values and values.get("gentle", True):
+        raise UsageError("--weight_decays is read only with --nogentle. Give both or neither.")
+    singles = {"per_class": protocol != "compare", "run_dir": protocol != "accuracy"}
+    for name in (name for name, is_single in singles.items() if is_single):
+        if len(values.get(name, ())) > 1:
+            raise UsageError(f"--protocol={protocol} takes one --{name}.")
+    if values.get("devices", "auto") not in ("auto", "cpu", "cpu:1", "gpu", "gpu:1"):
+        raise UsageError("Evaluation runs on one device. Give --devices=auto or --devices=cpu.")

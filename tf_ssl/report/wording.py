@@ -1,0 +1,43 @@
+"""How results are put, on the page and in the terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+METRIC_NAMES = {
+    "top1": "Top-1",
+    "top5": "Top-5",
+    "mean_per_class": "Mean per-class accuracy",
+    "map": "mAP",
+}
+
+Entry = Mapping[str, Any]
+
+
+def with_interval(entry: Entry) -> str:
+    """
+    >>> with_interval({"score": 0.5, "interval": [0.451, 0.55]})
+    '50.0% (45.1-55.0)'
+    """
+    low, high = entry["interval"]
+    return f"{entry['score']:.1%} ({100 * low:.1f}-{100 * high:.1f})"
+
+
+def comparison_table(
+    candidates: Sequence[Entry],
+) -> tuple[list[int], dict[str, list[Entry | None]]]:
+    """Returns the numbers of labels, and each candidate's entry at each."""
+    counts = sorted({entry["labels"] for entry in candidates})
+    entries = {(entry["name"], entry["labels"]): entry for entry in candidates}
+    names = sorted({name for name, _ in entries}, key=lambda name: (name[:4] != "trai", name))
+    return counts, {name: [entries.get((name, count)) for count in counts] for name in names}
+
+
+def comparison_notes(result: Entry) -> list[str]:
+    encoders = "; ".join(f"{family}: {text}" for family, text in result["encoders"].items())
+    notes = [f"Brackets hold 95% intervals. Encoders: {encoders}.", *result["notes"]]
+    if result["chose_the_winner"]:
+        notes.append(
+            "The data has no test split, so the same images choose the winner and score it, and "
+            "may have chosen the run's weights. That flatters both a little."
+        )
+    return notes

@@ -1,0 +1,67 @@
+"""Writes `report.html` from what a run directory holds."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tf_ssl import storage
+from tf_ssl.report import page
+from tf_ssl.runs import directory, outcome, settings
+from tf_ssl.runs.messages import score_text
+
+
+def keep_pictures(run_dir: Path, name: str, arrays: Mapping[str, np.ndarray]) -> None:
+    (run_dir / "pictures").mkdir(exist_ok=True)
+    with storage.replacing(run_dir / "pictures" / f"{name}.npz") as file:
+        np.savez_compressed(file, allow_pickle=False, **arrays)
+
+
+def write(run_dir: Path, summary: Mapping[str, Any]) -> None:
+    config, evaluations = directory.read_config(run_dir) or {}, directory.read_evaluations(run_dir)
+    lines = [*map(json.loads, (run_dir / "metrics.jsonl").read_bytes().splitlines())]
+    comparisons = [result for result in evaluations.values() if result["protocol"] == "compare"]
+    shown, errors_of = _pictures(run_dir, "run"), "the run's own classifier"
+    if evaluations:
+        latest = [*evaluations][-1]
+        shown = {name: each for name, each in shown.items() if name != "confusions"}
+        shown, errors_of = shown | _pictures(run_dir, latest), f"the evaluation {latest}"
+    skipped = [each for result in (summary, *evaluations.values()) for each in result["skipped"]]
+    content = page.render(
+        shown,
+        name=run_dir.resolve().name,
+        config=config,
+        summary=summary,
+        verdict=outcome.verdict_text(summary),
+        remarks=outcome.remarks(summary),
+        score_text=score_text,
+        scored_lines=[line for line in lines if line["kind"] == "evaluation"],
+        train_lines=[line for line in lines if line["kind"] == "train"],
+        evaluations=evaluations,
+        comparison=comparisons[-1] if comparisons else None,
+        errors_of=errors_of,
+        skipped={each["path"]: each["reason"] for each in skipped},
+        command=_command(config),
+    )
+    with storage.replacing(run_dir / "report.html") as file:
+        file.write(content)
+
+
+def _pictures(run_dir: Path, name: str) -> dict[str, np.ndarray]:
+    path = run_dir / "pictures" / f"{name}.npz"
+    if not path.exists():  # deleted, to share the run without its images
+        return {}
+    with np.load(path) as arrays:
+        return dict(arrays)
+
+
+def _command(config: Mapping[str, Any]) -> str:
+    """Gives the steps that the run took, since minutes would give others."""
+    left_out = ("run_dir", *settings.LENGTHS)
+    flags = {"method": config["method"], **config["requested"]}
+    flags = {name: value for name, value in flags.items() if name not in left_out}
+    flags |= {"steps": config["steps"], "evaluations": config["evaluations"]}
+    return shlex.join(["python", "-m", "tf_ssl.train", *settings.as_flags(flags)])

@@ -1,0 +1,89 @@
+"""Writes a model in each format, and runs the file in that format's own runtime."""
+
+import contextlib
+import io
+import json
+import tempfile
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+from tf_ssl.runs import export
+from tf_ssl.shipping.marks import METADATA, SAVED_MODEL_METADATA
+
+Runner = Callable[[np.ndarray], np.ndarray]  # from uint8 pixels at the model's size
+
+
+def saved_model(model: keras.Model, about: Mapping[str, Any], path: Path, _: None) -> Runner:
+    export.write_saved_model(model, about["input"], about.get("class_names"), path)
+    (path / SAVED_MODEL_METADATA).parent.mkdir()
+    (path / SAVED_MODEL_METADATA).write_text(json.dumps(about, indent=2))
+    loaded = tf.saved_model.load(str(path))
+    return lambda pixels: loaded.serve(pixels.astype(np.float32)).numpy()
+
+
+def litert(
+    model: keras.Model, about: Mapping[str, Any], path: Path, calibration: np.ndarray | None
+) -> Runner:
+    """With `calibration` images, weights and activations are int8; input and output stay float."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        archive = keras.export.ExportArchive()
+        archive.track(model)
+        archive.add_endpoint("serving_default", *_function(model, about))
+        archive.write_out(folder, verbose=False)
+        converter = tf.lite.TFLiteConverter.from_saved_model(folder)
+        if calibration is not None:
+            converter.optimizations = [tf.lite.Optimize.DEFAULT]
+            converter.representative_dataset = lambda: (
+                [np.array([x], np.float32)] for x in calibration
+            )
+        path.write_bytes(converter.convert())
+    # LiteRT's own convention for labels and other files: a zip archive after the model.
+    with zipfile.ZipFile(path, "a") as extras:
+        extras.writestr(METADATA, json.dumps(about, indent=2))
+    runner = Interpreter(str(path)).get_signature_runner()
+    return lambda pixels: runner(pixels=pixels.astype(np.float32))[about["output"]]
+
+
+def onnx(model: keras.Model, about: Mapping[str, Any], path: Path, _: None) -> Runner:
+    import onnxruntime
+    import tf2onnx
+
+    function, signature = _function(model, about)
+    # Frozen first, since tf2onnx would make a captured constant into a second input.
+    frozen = convert_variables_to_constants_v2(function.get_concrete_function(*signature))
+    names = {frozen.inputs[0].name: "pixels", frozen.outputs[0].name: about["output"]}
+    graph, _ = tf2onnx.convert.from_graph_def(
+        frozen.graph.as_graph_def(),
+        input_names=[frozen.inputs[0].name],
+        output_names=[frozen.outputs[0].name],
+        tensors_to_rename=names,
+        opset=17,
+    )
+    graph.metadata_props.add(key=METADATA, value=json.dumps(about))
+    path.write_bytes(graph.SerializeToString())
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda pixels: session.run([about["output"]], {"pixels": pixels.astype(np.float32)})[0]
+
+
+WRITERS: dict[str, Callable[..., Runner]] = {
+    "saved_model": saved_model,
+    "litert": litert,
+    "onnx": onnx,
+}
+
+
+def _function(model: keras.Model, about: Mapping[str, Any]) -> tuple[Any, list[tf.TensorSpec]]:
+    def serve(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {about["output"]: keras.tree.flatten(model(pixels, training=False))[-1]}
+
+    signature = [tf.TensorSpec(model.input_shape, tf.float32, "pixels")]
+    return tf.function(serve, input_signature=signature, autograph=False), signature
