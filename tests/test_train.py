@@ -174,7 +174,7 @@ def test_an_encoder_that_validates_worse_than_its_start_is_not_handed_back(run, 
     assert result.summary["weights_of_step"] == 0
     assert result.summary["after"] == result.summary["before"]
     assert_all_close(encoder_weights(result), encoder_weights(digits_run), atol=0)
-    assert "started from was better" in capsys.readouterr().out
+    assert "Nothing beat the starting encoder" in capsys.readouterr().out
 
 
 def test_minutes_become_steps_once(run, tiny, monkeypatch):

@@ -28,8 +28,8 @@ from tf_ssl.protocols.task import Task
 from tf_ssl.runs import budget, devices
 from tf_ssl.runs.messages import say
 
-_GENTLE_RATE, _GENTLE_SHARE = 3e-3, 0.1  # the encoder learns at that share of the rate
-_SGD_RATES = (0.1, 0.02)
+_GENTLE_RATE, _GENTLE_SHARE = 7e-3, 0.1  # the encoder learns at that share of the rate
+_GENTLE_RATES, _SGD_RATES = (3e-3, 1e-2), (0.02, 0.1)  # to choose from
 
 
 class Recipe(NamedTuple):
@@ -57,7 +57,7 @@ def search(
     usual = usual_recipe(backbone, task, settings.sla)
     size = min(descent.batch_size or usual.batch_size, len(task.train))
     lengths = [math.ceil(epochs * (len(task.train) // size)) for epochs in descent.epochs]
-    usual_rates = (_GENTLE_RATE, 3 * _GENTLE_RATE) if settings.gentle else _SGD_RATES
+    usual_rates = _GENTLE_RATES if settings.gentle else _SGD_RATES
     recipes = [
         Recipe(
             rate, steps, size, decay and decay / (rate * size / 256), descent.crop_area, usual.sla

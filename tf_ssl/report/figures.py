@@ -77,7 +77,7 @@ def _series(lines: Sequence[Mapping[str, Any]], name: str) -> np.ndarray:
 def _axes(x_label: str, y_label: str, height: float = 3.0) -> Axes:
     axes = Figure(figsize=(5, height), layout="constrained").subplots()
     axes.set(xlabel=x_label, ylabel=y_label)
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.25)
     return axes

@@ -91,7 +91,8 @@ def pretraining(values: Values, on_gpu: bool) -> dict[str, Any]:
     chosen |= {"schedule": "cosine", "warmup": 0.05} | _EVEN_PACE
     chosen |= METHODS[values["method"]].settings.views(values.get("view_size", size))
     if catalog.has_weights(encoder):  # gentle, to keep what it has learned
-        chosen |= {"encoder_rate": 0.05, "head_warmup": 0.1, "crop_area": 0.3, "solarize": 0.0}
+        chosen |= {"encoder_rate": 0.05, "head_warmup": 0.1}
+        chosen |= {"crop_area": 0.3, "brightness": 0.2, "solarize": 0.0}
     if is_small_net and not on_gpu:
         # Runs on a CPU are short: smaller views, gentler crops and a quicker target learn sooner.
         view_size = max(min(size, 16), size * 2 // 3 // 4 * 4)

@@ -29,7 +29,7 @@ def describe(summary: Mapping[str, Any], run_dir: Path) -> str:
 
 def verdict_text(summary: Mapping[str, Any]) -> str:
     if summary["weights_of_step"] == 0 < summary["steps"]:
-        return f"{summary['verdict']}. The encoder that it started from was better, and is kept."
+        return f"{summary['verdict']}. Nothing beat the starting encoder, so that one is kept."
     return f"{summary['verdict']}. {_ADVICE[summary['verdict']]}"
 
 
