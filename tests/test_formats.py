@@ -10,10 +10,11 @@ import png
 import pytest
 import tensorflow as tf
 import tifffile
-from helpers import decoded, difference, smooth_picture
+from helpers import decoded, difference, pixels, smooth_picture
 from PIL import Image
+from sklearn.preprocessing import normalize
 
-from tf_ssl import predict
+from tf_ssl import embed, predict
 from tf_ssl.data import decoding, in_graph
 from tf_ssl.data.decoding import UnreadableImage
 
@@ -139,8 +140,8 @@ def test_ink_on_a_clear_background_stays_visible(white, channels, tmp_path):
     imagecodecs.imwrite(tmp_path / "ink.png", ink)
     kind = "rgb" if channels == 4 else "minisblack"
     tifffile.imwrite(tmp_path / "ink.tif", ink, photometric=kind, extrasamples=["unassalpha"])
-    for pixels in (*map(read, tmp_path.iterdir()), in_the_graph(tmp_path / "ink.png").numpy()):
-        assert pixels[0, :, 0].tolist() == [0, 255]
+    for image in (*map(read, tmp_path.iterdir()), in_the_graph(tmp_path / "ink.png").numpy()):
+        assert image[0, :, 0].tolist() == [0, 255]
 
 
 def write_deep(path, values):
@@ -211,6 +212,31 @@ def test_a_run_keeps_its_scale_for_every_command(run, tiny, tmp_path):
     np.testing.assert_allclose(served["probabilities"], expected, atol=1e-5)
     with pytest.raises(tf.errors.InvalidArgumentError, match="far above"):
         from_bytes(encoded=[(tmp_path / "new" / "full.png").read_bytes()])
+
+
+def test_from_bytes_and_embed_agree_on_files_of_any_size(run, tmp_path):
+    (folder := tmp_path / "images").mkdir()
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for i, size in enumerate([(60, 90), (50, 50), (48, 200), (9, 9), (16, 16)]):
+        Image.fromarray(pixels(1, size, i)[0]).save(folder / f"{i}.jpg", exif=exif)
+    # Every pixel counts in this encoder, and the mean gray in none.
+    layers = [
+        keras.Input((16, 16, 3)),
+        keras.layers.Rescaling(0.01, -1.275),
+        keras.layers.Flatten(),
+    ]
+    keras.Sequential(layers).save(tmp_path / "flat.keras")
+    Image.fromarray(stored_for(np.asarray(smooth_picture(700, 500)), 6)).save(
+        folder / "5.jpg", exif=exif
+    )
+    result = run(f"--encoder={tmp_path / 'flat.keras'}", f"--data={folder}", "--steps=1")
+    embed.main([f"--run_dir={result.folder}", f"--data={folder}", f"--output={tmp_path / 'e.npz'}"])
+    from_bytes = tf.saved_model.load(result.folder / "saved_model").signatures["from_bytes"]
+    served = from_bytes(encoded=[path.read_bytes() for path in sorted(folder.iterdir())])
+    with np.load(tmp_path / "e.npz") as arrays:
+        cosines = np.sum(normalize(arrays["embeddings"]) * normalize(served["embedding"]), axis=1)
+    assert cosines.min() > 0.999
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "tif"])

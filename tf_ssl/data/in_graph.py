@@ -16,15 +16,36 @@ def centre(images: tf.Tensor, shape: tuple[int, ...], share: float = 1.0) -> tf.
     """
     size, wanted = tf.cast(tf.shape(images)[1:3], tf.float32), tf.constant(shape, tf.float32)
     scale = tf.reduce_max(wanted / size) / share
+    shift = (wanted - scale * size) / 2
+    return tf.ensure_shape(_resized(images, shape, [scale, scale], shift), (None, *shape, 3))
+
+
+def as_decoded(images: tf.Tensor, side: int) -> tf.Tensor:
+    """Returns the middle squares as Pillow makes them: across, then down, in whole levels."""
+    height, width = tf.unstack(tf.cast(tf.shape(images)[1:3], tf.float32))
+    scale = side / tf.minimum(height, width)
+    rows = tf.shape(images)[1]
+    across = _resized(images, [rows, side], [1.0, scale], [0.0, (side - scale * width) / 2])
+    down = _resized(
+        _nearest(across), [side, side], [scale, 1.0], [(side - scale * height) / 2, 0.0]
+    )
+    return tf.ensure_shape(_nearest(down), (None, side, side, 3))
+
+
+def _resized(images: tf.Tensor, size: Any, scale: Any, shift: Any) -> tf.Tensor:
     resized = tf.raw_ops.ScaleAndTranslate(
         images=images,
-        size=shape,
-        scale=tf.stack([scale, scale]),
-        translation=(wanted - scale * size) / 2,
+        size=size,
+        scale=scale,
+        translation=shift,
         kernel_type="keyscubic",  # with antialiasing, this is Pillow's bicubic filter
         antialias=True,
     )
-    return tf.ensure_shape(tf.clip_by_value(resized, 0, 255), (None, *shape, 3))
+    return tf.clip_by_value(resized, 0, 255)
+
+
+def _nearest(levels: tf.Tensor) -> tf.Tensor:
+    return tf.floor(levels + 0.5)
 
 
 def decode(encoded: tf.Tensor, integer_range: Range = Ranges.integer_range) -> tf.Tensor:
@@ -58,8 +79,8 @@ def _decode_png(encoded: tf.Tensor, integer_range: Range) -> tf.Tensor:
     opacity = tf.where(is_opaque, 1.0, alpha / 65535)
     is_on_scale = tf.reduce_mean(tf.cast(shares > 2, tf.float32)) <= 0.5
     with _only_if(is_on_scale, "Most values are far above the range that the model knows."):
-        on_white = 1 - (1 - tf.clip_by_value(shares, 0, 1)) * opacity
-        return tf.cast(tf.round(255 * on_white), tf.uint8)
+        levels, opacity = (tf.round(255 * tf.clip_by_value(x, 0, 1)) for x in (shares, opacity))
+        return tf.cast(tf.round(255 - (255 - levels) * opacity / 255), tf.uint8)  # on white
 
 
 def _within_limit(size: tf.Tensor) -> Any:

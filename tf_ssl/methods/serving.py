@@ -18,6 +18,7 @@ class InputRule(NamedTuple):
 
     centre_crop: float = 1.0
     integer_range: Range = Ranges.integer_range
+    decoded_side: int | None = None  # that files were first brought to
 
 
 def export_encoder(encoder: keras.Model, path: Path | str, rule: InputRule) -> None:
@@ -57,7 +58,10 @@ def _write(
 
     def from_bytes(encoded: tf.Tensor) -> Outputs:
         def read(file: tf.Tensor) -> tf.Tensor:
-            return fitted(in_graph.decode(file, rule.integer_range)[None])[0]
+            image = in_graph.decode(file, rule.integer_range)[None]
+            if rule.decoded_side:  # a pretrained network notices the last level
+                image = in_graph.as_decoded(image, rule.decoded_side)
+            return fitted(image)[0]
 
         return outputs(tf.map_fn(read, encoded, fn_output_signature=tf.TensorSpec(shape)))
 

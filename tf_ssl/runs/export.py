@@ -62,7 +62,7 @@ def write_saved_model(
     model: keras.Model, values: Mapping[str, Any], class_names: list[str] | None, path: Path
 ) -> None:
     """`model` is an encoder, or with `class_names` a `predictor`."""
-    rule = serving.InputRule(values["centre_crop"], tuple(values["integer_range"]))
+    rule = serving.InputRule(values["centre_crop"], values["integer_range"], values["decoded_side"])
     if class_names:
         serving.export_classifier(model, class_names, path, rule)
     else:

@@ -57,6 +57,7 @@ def onnx(model: keras.Model, about: Mapping[str, Any], path: Path, _: None) -> R
     import onnxruntime
     import tf2onnx
 
+    tf.get_logger().setLevel("ERROR")  # tf2onnx uses deprecated functions
     function, signature = _function(model, about)
     # Frozen first, since tf2onnx would make a captured constant into a second input.
     frozen = convert_variables_to_constants_v2(function.get_concrete_function(*signature))
