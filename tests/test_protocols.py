@@ -15,7 +15,8 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from tf_ssl import command_line, evaluate, predict
 from tf_ssl.errors import UsageError
-from tf_ssl.protocols import compare, settings
+from tf_ssl.evaluation import metrics
+from tf_ssl.protocols import contest, settings
 
 RECIPES = Path(__file__).parents[1] / "flags" / "evaluate"
 
@@ -114,7 +115,7 @@ def test_compare_keeps_the_winner_of_validation(byol_run, colours, tiny):
     assert len(final) == 6
     assert final[result["winner"]]["validation"] == max(e["validation"] for e in final.values())
     assert final[result["winner"]]["score"] == result["score"] == score(byol_run, colours)["score"]
-    assert result["notes"] == ["There was no time to train anything on 3 labels."]
+    assert "There was no time to train anything on 3 labels." in result["notes"]
     assert not score(byol_run, colours, "--protocol=logistic", "--per_class=1")["is_default"]
     page = (byol_run / "report.html").read_text()
     assert page.index(result["verdict"][:30]) < page.index("<h2>")
@@ -123,10 +124,10 @@ def test_compare_keeps_the_winner_of_validation(byol_run, colours, tiny):
 @pytest.mark.parametrize(
     ("family", "shares", "outcome", "words"),
     [
-        (compare.RUN, (0.9, 0.6), "clear", "The winner is this run"),
-        (compare.STOCK, (0.9, 0.6), "clear", "The winner is the stock network.*did not pay off"),
-        (compare.RUN, (0.8, 0.79), "within noise", "is within noise"),
-        (compare.RUN, (0.6, 0.9), "upset", "tests better"),
+        (contest.RUN, (0.9, 0.6), "clear", "The winner is this run"),
+        (contest.STOCK, (0.9, 0.6), "clear", "The winner is the stock network.*did not pay off"),
+        (contest.RUN, (0.8, 0.79), "within noise", "is within noise"),
+        (contest.RUN, (0.6, 0.9), "upset", "tests better"),
     ],
 )
 def test_the_verdict_follows_the_paired_interval(family, shares, outcome, words):
@@ -134,11 +135,11 @@ def test_the_verdict_follows_the_paired_interval(family, shares, outcome, words)
 
     def entry(family, share):
         logits, labels = np.eye(2)[1 * (rng.permutation(200) < 200 * share)], np.ones(200, int)
-        samples = compare.metrics.resampled("top1", logits, labels)
-        return compare.Entry(family, "", 9, 0.0, share, [], samples, logits[:, 1], {})
+        samples = metrics.resampled("top1", logits, labels)
+        return contest.Entry(family, "", 9, 0.0, share, [], samples, logits[:, 1], {})
 
-    entries = [entry(family, shares[0]), entry(compare.SCRATCH, shares[1])]
-    result = compare.verdict(entries[0], entries)
+    entries = [entry(family, shares[0]), entry(contest.SCRATCH, shares[1])]
+    result = contest.verdict(entries[0], entries)
     assert result["outcome"] == outcome
     assert re.search(words, result["verdict"])
 
@@ -146,11 +147,11 @@ def test_the_verdict_follows_the_paired_interval(family, shares, outcome, words)
 def test_four_of_thirty_images_make_no_clear_winner():
     def entry(family, right):
         hits, labels = np.arange(30) < right, np.ones(30, int)
-        samples = compare.metrics.resampled("top1", np.eye(2)[1 * hits], labels)
-        return compare.Entry(family, "", 9, 0.0, hits.mean(), [], samples, hits, {})
+        samples = metrics.resampled("top1", np.eye(2)[1 * hits], labels)
+        return contest.Entry(family, "", 9, 0.0, hits.mean(), [], samples, hits, {})
 
-    entries = [entry(compare.RUN, 30), entry(compare.STOCK, 26)]
-    assert compare.verdict(entries[0], entries)["outcome"] == "within noise"
+    entries = [entry(contest.RUN, 30), entry(contest.STOCK, 26)]
+    assert contest.verdict(entries[0], entries)["outcome"] == "within noise"
 
 
 def test_a_classifier_run_keeps_its_own_and_its_labels_stay_out_of_scores(run, tiny, colours):

@@ -73,20 +73,13 @@ def main(arguments: list[str]) -> int:
     run_dir, summary = train.run(flags | {"run_dir": str(asked.run_dir)}, began)
     say(f"Pretraining: {summary['verdict']}.")
 
-    earlier = directory.read_evaluations(run_dir).values()
-    result = next(
-        (each for each in earlier if each["protocol"] == "compare"), None
-    ) or evaluate.run(
-        {
-            "run_dir": [str(run_dir)],
-            "data": labeled,
-            "protocol": "compare",
-            "minutes": max(settings.minutes - _MINUTES_FOR_EXPORT, 0.01),
-            **({} if asked.config or "encoder" in flags else {"stock": "none"}),
-            **cache,
-        },
-        began,
-    )
+    evaluations = directory.read_evaluations(run_dir).values()
+    if earlier := [each for each in evaluations if each["protocol"] == "compare"]:
+        result = earlier[-1]
+    else:
+        comparison = {"protocol": "compare", "run_dir": [str(run_dir)], "data": labeled, **cache}
+        comparison["minutes"] = max(settings.minutes - _MINUTES_FOR_EXPORT, 0.01)
+        result = evaluate.run(comparison, began)
     output = Path(run_dir, "export" + _SUFFIXES[settings.format])
     chosen = {"format": settings.format, "classifier": result["classifier"], "output": str(output)}
     exported = export.run({"run_dir": str(run_dir), **chosen, **cache})

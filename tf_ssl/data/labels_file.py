@@ -86,4 +86,4 @@ def _commonest_spellings(labels: Iterable[str]) -> dict[str, str]:
 
 
 def _folded(label: str) -> str:
-    return unicodedata.normalize("NFC", label).casefold()
+    return unicodedata.normalize("NFKC", label).casefold()

@@ -2,56 +2,24 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tf_ssl.evaluation import metrics
 from tf_ssl.networks import catalog
 from tf_ssl.networks.pretrained import Unavailable
 from tf_ssl.protocols import finetuning, fitted, frozen
 from tf_ssl.protocols.backbone import Backbone
-from tf_ssl.protocols.fitted import Fitted
+from tf_ssl.protocols.contest import RUN, SCRATCH, STOCK, Comparison, Contest
 from tf_ssl.protocols.settings import CompareSettings, LabelSettings
 from tf_ssl.protocols.task import Task
 from tf_ssl.runs import assembly, defaults, devices, directory, request
 from tf_ssl.runs.finished import Run
 from tf_ssl.runs.messages import say
 
-SCRATCH, STOCK, RUN = "training from scratch", "the stock network", "this run"
 PROBED, TUNED, WITH_SLA = "probed", "fine-tuned", "fine-tuned with SLA"
 _FEWEST_SECONDS = 3.0  # of training, for a candidate to be worth its start-up
-_FEWEST_DISAGREEMENTS = 6
 _SECONDS_TO_FINISH = 8.0  # for saving the winner and the report
-
-
-class Entry(NamedTuple):
-    """One candidate at one number of labels."""
-
-    family: str
-    way: str
-    labels: int
-    validation: float
-    score: float
-    interval: list[float]
-    samples: np.ndarray  # of the score, by bootstrap
-    hits: np.ndarray  # for each scored image
-    chosen: dict[str, Any]
-
-    @property
-    def name(self) -> str:
-        return ", ".join(filter(None, (self.family, self.way)))
-
-    def as_json(self) -> dict[str, Any]:
-        names = ("name", "labels", "validation", "score", "interval")
-        return {name: getattr(self, name) for name in names} | {"settings": self.chosen}
-
-
-class Comparison(NamedTuple):
-    task: Task  # at the most labels
-    winner: Fitted
-    logits: np.ndarray  # the winner's, on `task.test`
-    result: dict[str, Any]
 
 
 def compare(
@@ -66,7 +34,7 @@ def compare(
     settings = CompareSettings.pick(values)
     tasks = _by_label_count(_limited(task, settings.most_scored), LabelSettings.pick(values))
     backbones, notes = _backbones(run, values, side, hardware.on_gpu)
-    contest = _Contest(tasks[0])
+    contest = Contest(tasks[0])
 
     heads, probing_began = {}, time.monotonic()
     for each in tasks:
@@ -76,19 +44,14 @@ def compare(
             probe = fitted.on_frozen(backbones[family], head, each, {"penalty": penalty})
             contest.enter(family, PROBED, each, probe)
 
-    ways = [
-        (SCRATCH, ""),
-        (RUN, TUNED),
-        (STOCK, TUNED),
-        (RUN if RUN in backbones else STOCK, WITH_SLA),
-    ]
-    ways = [
-        (f, w) for f, w in ways if f in backbones and not (w == WITH_SLA and task.is_multi_label)
-    ]
+    ways = [way for way in [(SCRATCH, ""), (RUN, TUNED), (STOCK, TUNED)] if way[0] in backbones]
+    if not task.is_multi_label:
+        ways.append((RUN if RUN in backbones else STOCK, WITH_SLA))
     clock = _Clock(
         deadline=began + 60 * settings.minutes - _SECONDS_TO_FINISH,
         first_overhead=min((time.monotonic() - probing_began) / 2, 20) + 3,
     )
+    cut_short = []
     for number, each in enumerate(tasks):
         rounds = clock.rounds_that_fit(len(ways), len(tasks) - number)
         if number and not rounds:
@@ -103,81 +66,22 @@ def compare(
             trained = finetuning.train(backbone, each, recipe, hardware, start, seconds=seconds)
             contest.enter(family, way, each, trained)
             clock.overheads.append(time.monotonic() - turn_began - trained.chosen["seconds"])
+            if not number and (steps := trained.chosen["steps"]) < recipe.steps / 2:
+                cut_short.append(
+                    f"{family}{', ' + way if way else ''} ({steps:,} of {recipe.steps:,})"
+                )
+    if cut_short:
+        notes.append(f"More --minutes would give more steps to: {'; '.join(cut_short)}.")
     about = {family: backbone.description for family, backbone in backbones.items()}
     return contest.conclude({"encoders": about, "notes": notes})
-
-
-def verdict(winner: Entry, rivals: list[Entry]) -> dict[str, Any]:
-    """Sets the winner of validation against the best of another family, on the scored images."""
-    rival = max((e for e in rivals if e.family != winner.family), key=lambda entry: entry.score)
-    lead = winner.score - rival.score
-    low, high = metrics.interval(winner.samples - rival.samples)
-    gap = f"{100 * lead:+.1f} points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
-    kept, other = (f"{each.name} ({each.score:.1%})" for each in (winner, rival))
-    # On a few dozen images the bootstrap is too sure: it takes six to nil to rule out luck.
-    is_enough = np.sum(winner.hits != rival.hits) >= _FEWEST_DISAGREEMENTS
-    if low > 0 and is_enough:
-        outcome, text = "clear", f"The winner is {kept}, ahead of {other}: {gap}."
-    elif high < 0 and is_enough:
-        outcome, text = "upset", f"Validation chose {kept}, yet {other} tests better: {gap}."
-    else:
-        outcome, text = (
-            "within noise",
-            f"The difference between {kept} and {other} is within noise: {gap}.",
-        )
-    if winner.family != RUN and outcome == "clear":
-        text += " Training on the unlabelled images did not pay off here."
-    return {"winner": winner.name, "outcome": outcome, "verdict": f"{text} Kept: {winner.name}."}
-
-
-class _Contest:
-    """Scores candidates, and holds on to the best on validation images at the most labels."""
-
-    def __init__(self, final: Task) -> None:
-        self._final, self._entries = final, list[Entry]()
-        self._best: tuple[Entry, Fitted, np.ndarray] | None = None
-
-    def enter(self, family: str, way: str, task: Task, candidate: Fitted) -> None:
-        is_apart = task.test is not task.validation
-        logits = np.nan_to_num(
-            candidate.logits(task.test) if is_apart else candidate.validation_logits
-        )
-        targets = task.targets(task.test)
-        samples = metrics.resampled(task.metric, logits, targets)
-        entry = Entry(
-            family,
-            way,
-            labels=len(task.train),
-            validation=task.score(candidate.validation_logits, task.validation),
-            score=task.score(logits, task.test),
-            interval=metrics.score_interval(task.metric, logits, targets, samples),
-            samples=samples,
-            hits=metrics.hits(logits, targets),
-            chosen=candidate.chosen,
-        )
-        say(f"{entry.labels:,} labels, {entry.name}: {entry.validation:.1%} on validation images")
-        self._entries.append(entry)
-        if task is self._final and (not self._best or entry.validation > self._best[0].validation):
-            self._best = entry, candidate, logits
-
-    def conclude(self, remarks: dict[str, Any]) -> Comparison:
-        assert self._best
-        winner, candidate, logits = self._best
-        rivals = [entry for entry in self._entries if entry.labels == winner.labels]
-        listed = [entry.as_json() for entry in self._entries]
-        result = verdict(winner, rivals) | {"candidates": listed} | remarks
-        return Comparison(self._final, candidate, logits, result)
 
 
 class _Clock:
     """Shares the time left among rounds of candidates, allowing for starting and scoring each."""
 
     def __init__(self, deadline: float, first_overhead: float) -> None:
-        self._deadline, self._first_overhead, self.overheads = (
-            deadline,
-            first_overhead,
-            list[float](),
-        )
+        self._deadline, self._first_overhead = deadline, first_overhead
+        self.overheads: list[float] = []
 
     def rounds_that_fit(self, candidates: int, wanted: int) -> int:
         per_round = candidates * (self._overhead() + _FEWEST_SECONDS)
@@ -224,9 +128,8 @@ def _backbones(
 
     # A large network learns little from a few labels, so that would be no fair start.
     small = defaults.network({}, side, count=0, on_gpu=on_gpu)["encoder"]
-    backbones[SCRATCH] = other(
-        *((small, None) if is_continued else (config["encoder"], config["image_size"]))
-    )
+    own = config["encoder"], config["image_size"]
+    backbones[SCRATCH] = other(small, None) if is_continued else other(*own)
     stock, size = settings.stock, settings.stock_size
     if "stock" not in values and catalog.is_published(config["encoder"]):
         if run.summary["weights_of_step"] == 0 and size in (None, config["image_size"]):

@@ -50,7 +50,6 @@ class Progress(keras.callbacks.Callback):
             mininterval=0.2 if sys.stderr.isatty() else 30,
             maxinterval=60,
             miniters=1,
-            delay=0.01,
             leave=False,
         )
 

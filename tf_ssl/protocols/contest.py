@@ -1,0 +1,102 @@
+"""Scores the candidates of a comparison, and says how sure its outcome is."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tf_ssl.evaluation import metrics
+from tf_ssl.protocols.fitted import Fitted
+from tf_ssl.protocols.task import Task
+from tf_ssl.runs.messages import say
+
+SCRATCH, STOCK, RUN = "training from scratch", "the stock network", "this run"
+_FEWEST_DISAGREEMENTS = 6
+
+
+class Entry(NamedTuple):
+    """One candidate at one number of labels."""
+
+    family: str
+    way: str
+    labels: int
+    validation: float
+    score: float
+    interval: list[float]
+    samples: np.ndarray  # of the score, by bootstrap
+    hits: np.ndarray  # for each scored image
+    chosen: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return ", ".join(filter(None, (self.family, self.way)))
+
+    def as_json(self) -> dict[str, Any]:
+        names = ("name", "labels", "validation", "score", "interval")
+        return {name: getattr(self, name) for name in names} | {"settings": self.chosen}
+
+
+class Comparison(NamedTuple):
+    task: Task  # at the most labels
+    winner: Fitted
+    logits: np.ndarray  # the winner's, on `task.test`
+    result: dict[str, Any]
+
+
+def verdict(winner: Entry, rivals: list[Entry]) -> dict[str, Any]:
+    """Sets the winner of validation against the best of another family, on the scored images."""
+    rival = max((e for e in rivals if e.family != winner.family), key=lambda entry: entry.score)
+    lead = winner.score - rival.score
+    low, high = metrics.interval(winner.samples - rival.samples)
+    gap = f"{100 * lead:+.1f} points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
+    kept, other = (f"{each.name} ({each.score:.1%})" for each in (winner, rival))
+    # On a few dozen images the bootstrap is too sure: it takes six to nil to rule out luck.
+    is_enough = np.sum(winner.hits != rival.hits) >= _FEWEST_DISAGREEMENTS
+    if low > 0 and is_enough:
+        outcome, text = "clear", f"The winner is {kept}, ahead of {other}: {gap}."
+    elif high < 0 and is_enough:
+        outcome, text = "upset", f"Validation chose {kept}, yet {other} tests better: {gap}."
+    else:
+        outcome = "within noise"
+        text = f"The difference between {kept} and {other} is within noise: {gap}."
+    if winner.family != RUN and outcome == "clear":
+        text += " Training on the unlabelled images did not pay off here."
+    return {"winner": winner.name, "outcome": outcome, "verdict": f"{text} Kept: {winner.name}."}
+
+
+class Contest:
+    """Scores candidates, and holds on to the best on validation images at the most labels."""
+
+    def __init__(self, final: Task) -> None:
+        self._final, self._entries = final, list[Entry]()
+        self._best: tuple[Entry, Fitted, np.ndarray] | None = None
+
+    def enter(self, family: str, way: str, task: Task, candidate: Fitted) -> None:
+        is_apart = task.test is not task.validation
+        logits = np.nan_to_num(
+            candidate.logits(task.test) if is_apart else candidate.validation_logits
+        )
+        targets = task.targets(task.test)
+        samples = metrics.resampled(task.metric, logits, targets)
+        entry = Entry(
+            family,
+            way,
+            labels=len(task.train),
+            validation=task.score(candidate.validation_logits, task.validation),
+            score=task.score(logits, task.test),
+            interval=metrics.score_interval(task.metric, logits, targets, samples),
+            samples=samples,
+            hits=metrics.hits(logits, targets),
+            chosen=candidate.chosen,
+        )
+        say(f"{entry.labels:,} labels, {entry.name}: {entry.validation:.1%} on validation images")
+        self._entries.append(entry)
+        if task is self._final and (not self._best or entry.validation > self._best[0].validation):
+            self._best = entry, candidate, logits
+
+    def conclude(self, remarks: dict[str, Any]) -> Comparison:
+        assert self._best
+        winner, candidate, logits = self._best
+        rivals = [entry for entry in self._entries if entry.labels == winner.labels]
+        listed = [entry.as_json() for entry in self._entries]
+        result = verdict(winner, rivals) | {"candidates": listed} | remarks
+        return Comparison(self._final, candidate, logits, result)
