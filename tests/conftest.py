@@ -89,7 +89,7 @@ def colours(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def pretrained_once(run, tiny, colours):
-    return run(tiny, f"--data={colours}", "--steps=20", "--nokeep_best").folder
+    return run(tiny, f"--data={colours}", "--steps=20").folder
 
 
 @pytest.fixture

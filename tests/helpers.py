@@ -7,8 +7,6 @@ from PIL import Image
 
 from tf_ssl.data import sources
 
-# Trains an encoder from a file as a new one is trained.
-FULL_PACE = ["--nokeep_best", "--encoder_rate=1", "--head_warmup=0"]
 CLASSES = ["<script>alert(1)<\\script>", "=1+1", "bleu é"]
 
 

@@ -139,7 +139,7 @@ def test_a_finished_run_says_so_and_changes_nothing(whole, tiny, data, run, caps
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("--learning_rate=0.5", "--learning_rate=0.5 differs from its --learning_rate=0.02"),
+        ("--learning_rate=0.5", "--learning_rate=0.5 differs from its --learning_rate=0.1"),
         ("--minutes=5", "--minutes=5.0 differs"),
         ("--method=byol", "--method=byol differs from its --method=sla"),
         (lambda data: write_images(data / "b" / "more", 2), "'b/more/000.png' .* 1 more are new"),

@@ -159,7 +159,7 @@ def test_the_pool_loses_the_patients_that_are_scored(run, tiny, tmp_path):
     write_patients(tmp_path / "labeled" / "train", range(3), seed=1)
     write_patients(tmp_path / "labeled" / "test", [4, 5], seed=2)
     flags = [f"--data={tmp_path / 'pool'}", f"--labeled={tmp_path / 'labeled'}", "--steps=1"]
-    summary = run(tiny, *flags, "--nokeep_best", r"--group_by=pattern:p\d+").summary
+    summary = run(tiny, *flags, r"--group_by=pattern:p\d+").summary
     assert summary["images"] - summary["images_trained_on"] == 1 + 2
 
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import keras
 import numpy as np
 import pytest
-from helpers import FULL_PACE, assert_all_close, pixels, tiny_encoder, write_images
+from helpers import assert_all_close, pixels, tiny_encoder, write_images
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -87,7 +87,7 @@ def test_a_constant_encoder_is_collapsed(run, tmp_path, capsys):
 
 def test_a_lasting_non_finite_loss_stops_and_keeps_the_last_good_state(run, tiny, capsys):
     flags = ["--optimizer=sgd", "--learning_rate=1e9", "--weight_decay=1", "--checkpoint_seconds=0"]
-    result = run(tiny, *FULL_PACE, "--steps=500", *flags)
+    result = run(tiny, "--steps=500", *flags)
     assert result.status == 1
     assert 0 < result.summary["steps"] < result.summary["diverged_at_step"] < 50
     assert result.metrics[-2]["loss"] is None
@@ -106,9 +106,7 @@ def test_two_replicas_give_the_same_run(run):
     ("precision", "optimizer"), [("mixed_bfloat16", "lars"), ("mixed_float16", "adamw")]
 )
 def test_mixed_precision_trains_and_saves_float32(run, tiny, precision, optimizer):
-    result = run(
-        tiny, "--nokeep_best", "--steps=20", f"--precision={precision}", f"--optimizer={optimizer}"
-    )
+    result = run(tiny, "--steps=20", f"--precision={precision}", f"--optimizer={optimizer}")
     encoder = keras.saving.load_model(result.folder / "encoder.keras")
     assert {layer.compute_dtype for layer in encoder.layers} == {"float32"}
     start = keras.saving.load_model(tiny.partition("=")[2])
@@ -121,7 +119,7 @@ def test_test_images_change_nothing_that_is_learned(run, tiny, tmp_path):
         for i, name in enumerate("ab"):
             write_images(root / "train" / name, 5, seed=i)
             write_images(root / "test" / name, 3, seed=10 * seed + i + 2)
-        results.append(run(tiny, *FULL_PACE, f"--data={root}", "--epochs=4"))
+        results.append(run(tiny, f"--data={root}", "--epochs=4"))
     assert_all_close(*map(encoder_weights, results), atol=0)
     summary = results[0].summary
     assert (summary["images"], summary["steps"], summary["scored_on"]) == (10, 4, "6 test images")
@@ -152,14 +150,22 @@ def test_a_labeled_set_scores_and_its_queries_leave_the_pool(run, tiny, tmp_path
 
 
 def test_a_trained_encoder_waits_for_the_heads_and_then_moves_gently(run, tiny):
-    start = keras.saving.load_model(tiny.partition("=")[2]).get_weights()
-    flags = [tiny, "--steps=4", "--nokeep_best", "--warmup=0", "--evaluations=1"]
+    new = run(tiny, "--steps=4", "--evaluations=1")
+    assert (new.config["encoder_rate"], new.config["keep_best"]) == (1, False)
+    flags = [
+        f"--encoder={new.folder}",
+        "--steps=4",
+        "--nokeep_best",
+        "--warmup=0",
+        "--evaluations=1",
+    ]
+    start = encoder_weights(new)
     assert_all_close(encoder_weights(run(*flags, "--head_warmup=1")), start, atol=0)
-    gentle, full = (
-        np.abs(encoder_weights(run(*flags, *more))[0] - start[0]).mean()
-        for more in ([], ["--encoder_rate=1"])
-    )
-    assert 0 < gentle < full / 10
+    gentle, full = run(*flags), run(*flags, "--encoder_rate=1")
+    moved = [np.abs(encoder_weights(each)[0] - start[0]).mean() for each in (gentle, full)]
+    assert 0 < moved[0] < moved[1] / 5
+    assert_all_close(encoder_weights(gentle)[1:], start[1:], atol=0)  # batch norm
+    assert keras.saving.load_model(gentle.folder / "encoder.keras").layers[2].trainable
 
 
 def test_an_encoder_that_validates_worse_than_its_start_is_not_handed_back(run, digits_run, capsys):
@@ -204,6 +210,6 @@ def test_the_schedule_ends_on_time_when_the_machine_slows(
 
 
 def test_the_trial_leaves_no_mark_on_the_run(run, tiny):
-    timed = run(tiny, *FULL_PACE, "--minutes=0.01")
-    counted = run(tiny, *FULL_PACE, f"--steps={timed.config['steps']}")
+    timed = run(tiny, "--minutes=0.01")
+    counted = run(tiny, f"--steps={timed.config['steps']}")
     assert_all_close(encoder_weights(timed), encoder_weights(counted), atol=0)

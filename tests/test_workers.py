@@ -12,7 +12,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from helpers import FULL_PACE, assert_all_close
+from helpers import assert_all_close
 
 from tf_ssl import train
 from tf_ssl.errors import UsageError
@@ -85,7 +85,7 @@ def test_two_workers_fit_a_classifier_to_the_clock(run, tiny, tmp_path):
 
 FIT = """
 import sys, tf_ssl, keras, numpy as np, tensorflow as tf
-from helpers import FULL_PACE, pixels, tiny_encoder
+from helpers import pixels, tiny_encoder
 
 def fit(strategy, folder):
     keras.utils.set_random_seed(0)

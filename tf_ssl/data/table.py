@@ -24,7 +24,9 @@ def read_columns(
         raise UsageError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     for delimiter in ",;\t":
         try:
-            reader = csv.reader(io.StringIO(text.replace("\0", ""), newline=""), delimiter=delimiter)
+            reader = csv.reader(
+                io.StringIO(text.replace("\0", ""), newline=""), delimiter=delimiter
+            )
             rows = [[cell.strip() for cell in row] for row in reader]
         except csv.Error as error:
             raise UsageError(f"Cannot read {path}: {error}. Look for an unclosed quote.") from error

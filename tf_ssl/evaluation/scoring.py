@@ -10,7 +10,7 @@ from tf_ssl.data.image_set import ImageSet
 from tf_ssl.evaluation import collapse, probes
 from tf_ssl.evaluation.features import Frozen
 from tf_ssl.evaluation.verdict import Scores
-from tf_ssl.networks.encoders import all_layers
+from tf_ssl.networks.encoders import batch_norms
 
 
 def with_labels(encoder: Frozen, bank: ImageSet, queries: ImageSet) -> Scores:
@@ -53,9 +53,7 @@ def statistics_of(batches: Iterable[np.ndarray], encoder: keras.Model) -> Iterat
     Training moves those statistics, and so the scores, even at a learning rate of 0. Scoring the
     start in this state too keeps that from passing for learning.
     """
-    norms = [
-        each for each in all_layers(encoder) if isinstance(each, keras.layers.BatchNormalization)
-    ]
+    norms = batch_norms(encoder)
     momenta = [norm.momentum for norm in norms]
     saved = [(variable, variable.numpy()) for variable in encoder.non_trainable_variables]
     try:

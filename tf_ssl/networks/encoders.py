@@ -69,6 +69,16 @@ def all_layers(layer: keras.Layer) -> Iterator[keras.Layer]:
     yield from layer._flatten_layers()
 
 
+def batch_norms(model: keras.Model) -> list[layers.BatchNormalization]:
+    return [layer for layer in all_layers(model) if isinstance(layer, layers.BatchNormalization)]
+
+
+def looks_new(model: keras.Model) -> bool:
+    """Biases and batch norm start with all their values alike, and no training leaves them so."""
+    vectors = [weight.numpy() for weight in model.weights if len(weight.shape) == 1]
+    return bool(vectors) and all((vector == vector[0]).all() for vector in vectors)
+
+
 def _application_preprocess(model: keras.Model) -> Preprocess | None:
     """Returns the scaling that `model` needs, if raw input reaches a keras.applications network."""
     steps = _steps(model)

@@ -120,7 +120,7 @@ def _backbones(
     backbones, notes = {RUN: Backbone.of(run)}, []
 
     def other(encoder: str, size: int | None) -> Backbone:
-        size = assembly.fixed_size(encoder) or size or defaults.image_size(encoder, side, on_gpu)
+        size = assembly.inspect(encoder).size or size or defaults.image_size(encoder, side, on_gpu)
         sizes = {"image_size": size, "decoded_side": defaults.stored_side(size, side)}
         if size == config["image_size"]:
             sizes["decoded_side"] = config["decoded_side"]

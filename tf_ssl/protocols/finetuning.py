@@ -19,7 +19,7 @@ from tf_ssl.evaluation.logistic import Head
 from tf_ssl.methods.baselines import Supervised
 from tf_ssl.methods.classifier import Classifier, Logits
 from tf_ssl.methods.sla import SLA
-from tf_ssl.networks.encoders import all_layers
+from tf_ssl.networks.encoders import batch_norms
 from tf_ssl.protocols import frozen
 from tf_ssl.protocols.backbone import Backbone
 from tf_ssl.protocols.fitted import Fitted
@@ -102,7 +102,7 @@ def train(
     keras.utils.set_random_seed(task.seed)
     model = _new_model(backbone, task, recipe)
     batches = _batches([backbone.view(part) for part in parts], recipe.batch_size)
-    norms = [n for n in all_layers(model.encoder) if isinstance(n, keras.layers.BatchNormalization)]
+    norms = batch_norms(model.encoder)
     if head is None:
         for norm in norms:
             norm.momentum = max(1 - 10 / (batches.size // batches.batch_size), 0.9)

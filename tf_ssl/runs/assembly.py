@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -37,9 +37,16 @@ def encoder(values: Mapping[str, Any], any_size: bool) -> keras.Model:
     )
 
 
-def fixed_size(name: str) -> int | None:
-    """Returns the input side that the encoder insists on, if any."""
-    return load_encoder(name).input_shape[1] if name.endswith(".keras") else None
+class Start(NamedTuple):
+    size: int | None  # of the input, if the encoder insists on one
+    is_trained: bool
+
+
+def inspect(name: str) -> Start:
+    if not name.endswith(".keras"):
+        return Start(None, catalog.is_published(name))
+    model = load_encoder(name)
+    return Start(model.input_shape[1], not encoders.looks_new(model))
 
 
 def optimizer(settings: OptimizerSettings, steps: int, precision: str) -> keras.Optimizer:

@@ -62,8 +62,8 @@ class Classification:
         if "transforms" in values:
             self.settled["transforms"] = self._distinct(values["transforms"])
 
-    def defaults(self, values: Values, on_gpu: bool) -> dict[str, Any]:
-        return defaults.classification(values)
+    def defaults(self, values: Values, on_gpu: bool, is_trained: bool) -> dict[str, Any]:
+        return defaults.classification(values, is_trained)
 
     def model(self, values: Values) -> Any:
         entry, size = METHODS[values["method"]], values["image_size"]

@@ -83,15 +83,16 @@ def batch_size(request: Values, image_size: int, count: int, on_gpu: bool, repli
     return max(size // unit * unit, fewest)
 
 
-def pretraining(values: Values, on_gpu: bool) -> dict[str, Any]:
+def pretraining(values: Values, on_gpu: bool, is_trained: bool) -> dict[str, Any]:
     """Returns the views, heads and optimizer that suit the network and batch in `values`."""
     size, encoder = values["image_size"], values["encoder"]
     is_small_net = _is_small_net(encoder)
     chosen: dict[str, Any] = {"view_size": size, "optimizer": "adamw"}
     chosen |= {"schedule": "cosine", "warmup": 0.05} | _EVEN_PACE
     chosen |= METHODS[values["method"]].settings.views(values.get("view_size", size))
-    if catalog.has_weights(encoder):  # gentle, to keep what it has learned
-        chosen |= {"encoder_rate": 0.05, "head_warmup": 0.1}
+    chosen["freeze_batch_norm"] = is_trained
+    if is_trained:  # gentle, to keep what it has learned
+        chosen |= {"encoder_rate": 0.1, "head_warmup": 0.1}
         chosen |= {"crop_area": 0.3, "brightness": 0.2, "solarize": 0.0}
     if is_small_net and not on_gpu:
         # Runs on a CPU are short: smaller views, gentler crops and a quicker target learn sooner.
@@ -107,7 +108,7 @@ def pretraining(values: Values, on_gpu: bool) -> dict[str, Any]:
     return chosen | _scaled(rates, values["batch_size"])
 
 
-def classification(values: Values) -> dict[str, Any]:
+def classification(values: Values, is_trained: bool) -> dict[str, Any]:
     """Returns the SLA paper's recipe for images of this size."""
     size = values["image_size"]
     chosen: dict[str, Any] = {"optimizer": "sgd", "schedule": "drops", "warmup": 0.0, "padding": 0}
@@ -117,7 +118,7 @@ def classification(values: Values) -> dict[str, Any]:
     if values["data"] == DIGITS:
         chosen["flip"] = 0.0
     rates = _CLASSIFIER_RATES[values.get("optimizer", chosen["optimizer"])]
-    if catalog.has_weights(values["encoder"]):  # gentler, to keep what it has learned
+    if is_trained:  # gentler, to keep what it has learned
         rates = rates._replace(learning_rate=rates.learning_rate / 5)
     return chosen | NO_COLOR_CHANGES | _scaled(rates, values["batch_size"])
 

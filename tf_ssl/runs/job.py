@@ -36,7 +36,9 @@ class Job(Protocol):
     parts: Parts  # of the labelled images
     settled: dict[str, Any]  # settings that the data decided, over the user's
 
-    def defaults(self, values: Mapping[str, Any], on_gpu: bool) -> dict[str, Any]: ...
+    def defaults(
+        self, values: Mapping[str, Any], on_gpu: bool, is_trained: bool
+    ) -> dict[str, Any]: ...
 
     def model(self, values: Mapping[str, Any]) -> Method:
         """Returns a new, built model."""

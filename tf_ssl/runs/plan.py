@@ -9,7 +9,6 @@ from tf_ssl.data.listing import digest
 from tf_ssl.errors import UsageError
 from tf_ssl.methods import workers
 from tf_ssl.methods.table import METHODS
-from tf_ssl.networks import catalog
 from tf_ssl.runs import assembly, defaults, devices, inputs
 from tf_ssl.runs.classification import Classification
 from tf_ssl.runs.job import Job
@@ -56,9 +55,9 @@ def make(request: Request, listed: inputs.Listed, hardware: devices.Devices) -> 
     )
     needs_labels = METHODS[method].needs_labels
     sizes = ("image_size",) if needs_labels else ("image_size", "view_size")
-    settled |= _sizes_fixed_by(settled["encoder"], given, sizes)
-    is_continued = catalog.has_weights(settled["encoder"]) and not needs_labels
-    settled["keep_best"] = given.get("keep_best", is_continued)
+    start = assembly.inspect(settled["encoder"])
+    settled |= _sizes_fixed_by(settled["encoder"], start.size, given, sizes)
+    settled["keep_best"] = given.get("keep_best", start.is_trained and not needs_labels)
     settled["run_dir"] = str(request.run_dir)
     settled["split_seed"] = given.get("split_seed", given.get("seed", declared["seed"]))
     values = declared | given | settled
@@ -77,7 +76,9 @@ def make(request: Request, listed: inputs.Listed, hardware: devices.Devices) -> 
     if settled["batch_size"] < given.get("batch_size", 0):
         say(f"With {len(job.train)} images to train on, the batch is {settled['batch_size']}.")
     chosen = job.defaults(
-        {"data": values["data"], "method": method, **given, **settled}, hardware.on_gpu
+        {"data": values["data"], "method": method, **given, **settled},
+        hardware.on_gpu,
+        start.is_trained,
     )
     chosen = {name: value for name, value in chosen.items() if name in names_read_by(method)}
     plan = Plan(request, declared | chosen | given | settled, hardware, read, job)
@@ -105,9 +106,8 @@ def _check_workers_agree(plan: Plan) -> None:
 
 
 def _sizes_fixed_by(
-    encoder: str, given: Mapping[str, Any], sizes: tuple[str, ...]
+    encoder: str, size: int | None, given: Mapping[str, Any], sizes: tuple[str, ...]
 ) -> dict[str, int]:
-    size = assembly.fixed_size(encoder)
     for name in sizes:
         if size and given.get(name, size) != size:
             raise UsageError(f"{encoder} takes images of {size} pixels only. Leave out --{name}.")

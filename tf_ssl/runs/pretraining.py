@@ -21,6 +21,7 @@ from tf_ssl.evaluation.features import Frozen
 from tf_ssl.evaluation.verdict import Scores, verdict
 from tf_ssl.methods.method import Method
 from tf_ssl.methods.table import METHODS
+from tf_ssl.networks.encoders import batch_norms
 from tf_ssl.report import pictures
 from tf_ssl.runs import assembly, defaults, export, inputs
 from tf_ssl.runs.defaults import Values
@@ -74,8 +75,8 @@ class Pretraining:
         if self.final:
             self.scored_on = parts.describe_scored(len(self.final))
 
-    def defaults(self, values: Values, on_gpu: bool) -> dict[str, Any]:
-        return defaults.pretraining(values, on_gpu)
+    def defaults(self, values: Values, on_gpu: bool, is_trained: bool) -> dict[str, Any]:
+        return defaults.pretraining(values, on_gpu, is_trained)
 
     def model(self, values: Values) -> Method:
         entry, size, view_size = (
@@ -84,6 +85,9 @@ class Pretraining:
             values["view_size"],
         )
         encoder = assembly.encoder(values, any_size=view_size != size)
+        if values["freeze_batch_norm"]:
+            for norm in batch_norms(encoder):
+                norm.trainable = False
         model = pkgutil.resolve_name(entry.model)(
             encoder,
             views=_views(view_size, values),
@@ -155,6 +159,9 @@ class _Judge:
         }
 
     def export(self, run_dir: Path) -> None:
+        if self._values["freeze_batch_norm"]:  # that was for this run alone
+            for norm in batch_norms(self._encoder):
+                norm.trainable = True
         export.save_encoder(self._encoder, self._values, run_dir)
 
     def pictures(self) -> dict[str, np.ndarray]:

@@ -136,6 +136,10 @@ class PretrainingSettings(Settings):
         "never trained on.",
         None,
     )
+    freeze_batch_norm: bool = setting(
+        "Leave the encoder's batch norm as it is. It is on for a trained encoder, whose features "
+        "the statistics of the views would spoil."
+    )
     view_size: int = setting(
         "Side of the training views. Crops enlarge what they show, so views can be smaller than "
         "--image_size, and train much faster.",
