@@ -54,7 +54,6 @@ def ending(folder):
 def test_two_workers_resume_after_one_dies_and_equal_one_device(run, tiny, tmp_path):
     flags = [
         tiny,
-        *FULL_PACE,
         "--steps=40",
         "--optimizer=sgd",
         "--batch_size=16",
