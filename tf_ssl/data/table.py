@@ -41,9 +41,9 @@ def read_columns(
 
 
 class ByEnding:
-    """Looks up paths by how they end, whichever system wrote them, and in any letter case.
+    r"""Looks up paths by how they end, whichever system wrote them, and in any letter case.
 
-    >>> ByEnding([("photos/a.jpg", "one"), ("old/a.jpg", "two")]).matches("C:\\Photos\\A.JPG")
+    >>> ByEnding([("photos/a.jpg", "one"), ("old/a.jpg", "two")]).matches(r"C:\Photos\A.JPG")
     {'one'}
     """
 
