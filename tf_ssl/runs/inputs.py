@@ -31,6 +31,11 @@ class Inputs(NamedTuple):
     data: sources.Decoded
     labeled: sources.Decoded | None
 
+    @property
+    def class_names(self) -> list[str]:
+        """Those that the run is scored on."""
+        return (self.labeled or self.data).class_names
+
     def manifest(self) -> Manifest:
         """Returns the name, label and digest of every image, by source and split."""
         manifest = {}

@@ -27,6 +27,7 @@ from tf_ssl.runs.plan import Plan
 from tf_ssl.runs.progress import Progress
 from tf_ssl.runs.settings import OptimizerSettings
 
+_FEWEST_SHOWN = 150
 _TRIAL_STEPS = 1_000_000  # never reached: the trial is stopped by the clock
 
 
@@ -46,9 +47,7 @@ def _train(plan: Plan, began: float) -> dict[str, Any]:
         say("The encoder was saved with trainable=False, so only the heads will learn.")
     judging_began = time.monotonic()
     judge = plan.job.judge(model, values)
-    frozen = Frozen(model.encoder, values["image_size"], values["centre_crop"])
-    labels = plan.inputs.labeled or plan.inputs.data
-    embeddings = pictures.Embeddings(frozen, plan.job.scored, labels.class_names)
+    embeddings = _embeddings_to_show(model, plan)
 
     def trial(callbacks: Sequence[Any]) -> None:
         spare = _new_model(plan)
@@ -113,6 +112,14 @@ def _train(plan: Plan, began: float) -> dict[str, Any]:
     return summary
 
 
+def _embeddings_to_show(model: Method, plan: Plan) -> pictures.Embeddings:
+    """Follows the scored images; or the training ones, where the scored would make a bare map."""
+    frozen = Frozen(model.encoder, plan.values["image_size"], plan.values["centre_crop"])
+    if len(plan.job.scored) < min(_FEWEST_SHOWN, len(plan.job.train)):
+        return pictures.Embeddings(frozen, plan.job.train, plan.inputs.data.class_names)
+    return pictures.Embeddings(frozen, plan.job.scored, plan.inputs.class_names)
+
+
 def _write_what_is_missing(plan: Plan, length: Length) -> None:
     """Writes all that a run needs to be taken up again, wherever it is moved."""
     if plan.request.config is None:
@@ -173,7 +180,7 @@ def _explained(plan: Plan) -> Iterator[None]:
 
 
 def _announce(plan: Plan) -> None:
-    values, names = plan.values, plan.inputs.data.class_names
+    values, names = plan.values, plan.inputs.class_names
     listed = ", ".join(map(repr, names[:4])) + (", ..." if len(names) > 4 else "")
     views = f", views of {values['view_size']}" if "view_size" in values else ""
     parts = f" in {values['accumulate']} parts" if values["accumulate"] > 1 else ""
