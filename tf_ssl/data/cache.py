@@ -81,7 +81,6 @@ class _EntryOnDisk(Entry):
         self._pixel_file, self._index_file = (file.open("ab") for file in _files(path))
         self._pixel_file.truncate(self._end)
         self._index_file.truncate(known.nbytes)
-        path.touch()  # the time of last use
         self._pending: list[int] = []
         self._committed_at = time.monotonic()
 
@@ -101,6 +100,8 @@ class _EntryOnDisk(Entry):
 
     def pixels(self) -> np.ndarray:
         self._commit()
+        # The time of last use. The file system's own clock is too coarse to order quick uses.
+        os.utime(self._path, ns=(time.time_ns(),) * 2)
         if not self._end:
             return super().pixels()
         _mapped[self._path] = mapped = np.memmap(self._path, np.uint8, "r", shape=self._end)
