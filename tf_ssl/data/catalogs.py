@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tf_ssl.data.listing import Source, Split, file_stamp, label_set
-from tf_ssl.errors import UsageError
+from tf_ssl.errors import UsageError, first_line
 
 DIGITS = "sklearn:digits"
 TFDS_PREFIX = "tfds:"
@@ -57,7 +57,7 @@ def open_tfds(name: str) -> Source:
             f"TensorFlow Datasets has no {name}. Check the name against its catalog."
         ) from error
     except Exception as error:  # each builder fails in its own way
-        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        cause = first_line(error)
         raise UsageError(
             f"Could not download and prepare {name} ({cause}). Check the network, set "
             "TFDS_DATA_DIR to a prepared copy, or give a folder of images."

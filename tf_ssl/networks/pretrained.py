@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import safetensors.numpy
 
-from tf_ssl.errors import UsageError
+from tf_ssl.errors import UsageError, first_line
 from tf_ssl.networks import catalog, encoders
 from tf_ssl.networks.resnet import resnet
 
@@ -95,7 +95,7 @@ def _fetch(name: str, file: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(place, file))
     except Exception as error:  # the client and its transports raise many kinds
         raise Unavailable(
-            f"Cannot get {file} of {name} ({_first_line(error)}). Check the name and the network, "
+            f"Cannot get {file} of {name} ({first_line(error)}). Check the name and the network, "
             "or give a folder that holds the model's config.json and model.safetensors."
         ) from error
 
@@ -108,9 +108,5 @@ def _application(name: str) -> keras.Model:
     try:
         network = build(include_top=False, weights="imagenet", input_shape=(None, None, 3))
     except Exception as error:  # Keras reports a failed download as a plain Exception
-        raise Unavailable(f"Cannot get the weights of {name} ({_first_line(error)}).") from error
+        raise Unavailable(f"Cannot get the weights of {name} ({first_line(error)}).") from error
     return encoders.as_encoder(network, (None, None, 3))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:160].rstrip(".") or type(error).__name__

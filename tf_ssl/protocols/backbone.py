@@ -28,7 +28,7 @@ class Backbone:
 
     @classmethod
     def of(cls, run: Run) -> "Backbone":
-        return cls(run.config | {"encoder": str(run.path / "encoder.keras")})
+        return cls(run.config | {"encoder": run.encoder_file})
 
     @property
     def description(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from sklearn.preprocessing import MultiLabelBinarizer
 
 from tf_ssl.data import sources
 from tf_ssl.data.listing import Source
@@ -32,8 +33,10 @@ def accuracy(
     data, lazy_chunks = prediction.predict(members, source, ten_crop, values)
     (images,), chunks = data.splits.values(), list(lazy_chunks)
     sets = [sources.labels_in(images.store.split.class_names[row]) for row in images.rows]
-    messages.report_unknown(unknown := sorted(set().union(*sets) - set(card.class_names)))
-    targets = np.array([[name in each for name in card.class_names] for each in sets])
+    known = set(card.class_names)
+    messages.report_unknown(unknown := sorted(set().union(*sets) - known))
+    binarizer = MultiLabelBinarizer(classes=card.class_names, sparse_output=True)
+    targets = binarizer.fit_transform(each & known for each in sets).astype(bool).toarray()
     if not card.is_multi_label and targets.sum(axis=1).max() > 1:
         raise UsageError(
             f"{source.name} has several labels an image, and the classifier gives one."

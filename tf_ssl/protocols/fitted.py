@@ -60,6 +60,6 @@ def keep(
         input={name: values.get(name, 0) for name in finished.INPUT_SETTINGS},
     )
     taught = [fitted.backbone.view(images).digests for images in fitted.trained_on]
-    taught.append(inputs.taught(str(run.path / "encoder.keras")))
+    taught.append(inputs.taught(run.encoder_file))
     folder = export.add_classifier(fitted.model(), card, np.concatenate(taught), run.path, protocol)
     return folder, card

@@ -12,7 +12,7 @@ from tf_ssl.data.listing import Source
 from tf_ssl.errors import UsageError
 from tf_ssl.evaluation import calibration, metrics
 from tf_ssl.protocols.settings import LabelSettings
-from tf_ssl.runs import inputs, messages
+from tf_ssl.runs import inputs, messages, prediction
 from tf_ssl.runs.finished import Run
 
 
@@ -58,7 +58,7 @@ class Task(NamedTuple):
 def make(run: Run, source: Source, values: Mapping[str, Any], *, needs_test: bool) -> Task:
     """Without `needs_test`, data that has no test split is scored on its validation images."""
     settings = LabelSettings.pick(values)
-    data = sources.decode(source, run.config["decoded_side"], {**values, **run.ranges})
+    data = prediction.decode(source, run.config, values)
     if not data.class_names:
         raise UsageError(
             f"{source.name} has one class or none. Put the images of each class in a subfolder, or "
@@ -68,7 +68,7 @@ def make(run: Run, source: Source, values: Mapping[str, Any], *, needs_test: boo
     groups = Groups(settings.group_by or run.config["group_by"], data.class_names)
     share = settings.held_out or (0.2 if needs_test else splits.SHARE_OF_FEW_LABELS)
 
-    taught = inputs.taught(str(run.path / "encoder.keras"))
+    taught = inputs.taught(run.encoder_file)
     parts = splits.partition(data, share, seed, groups, needs_validation=True, taught=taught)
     notes, copies, related = parts.notes, parts.copies, parts.related
     if needs_test and not parts.test:

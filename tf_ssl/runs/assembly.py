@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 
 from tf_ssl import optimizers
-from tf_ssl.errors import UsageError
+from tf_ssl.errors import UsageError, first_line
 from tf_ssl.methods.accumulation import Accumulate
 from tf_ssl.methods.checkpoint_files import CheckpointFiles, numbered
 from tf_ssl.networks import catalog, encoders
@@ -81,7 +81,7 @@ def load_encoder(name: str) -> keras.Model:
             raise ValueError(f"it takes images of shape {shape}, not square RGB ones")
         model = encoders.as_encoder(model, shape)
     except Exception as error:  # a damaged archive can fail anywhere in Keras
-        cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        cause = first_line(error)
         raise UsageError(
             f"Cannot use {name} as the encoder: {cause}. Give a .keras image model made of stock "
             "Keras layers."

@@ -41,8 +41,8 @@ class Run(NamedTuple):
     summary: dict[str, Any]
 
     @property
-    def ranges(self) -> dict[str, Any]:
-        return vars(Ranges.pick(self.config))
+    def encoder_file(self) -> str:
+        return str(self.path / "encoder.keras")
 
     @property
     def has_chosen_classifier(self) -> bool:
@@ -80,6 +80,10 @@ class Card(NamedTuple):
 class Kept(NamedTuple):
     folder: Path
     card: Card
+
+    @property
+    def trained_on_file(self) -> Path:
+        return self.folder / directory.TRAINED_ON
 
 
 def open_run(name: str | Path) -> Run:

@@ -75,7 +75,7 @@ def predict(
     for folder, card in members:
         say(f"Using {card.description}, from {folder}")
     models = [_logits(member, ten_crop) for member in members]
-    trained_on = [np.load(member.folder / "trained_on.npy") for member in members]
+    trained_on = [np.load(member.trained_on_file) for member in members]
 
     def chunk(views: list[ImageSet]) -> Chunk:
         logits = np.mean([model(images) for model, images in zip(models, views, strict=True)], 0)

@@ -102,7 +102,7 @@ def _samples(
 
     names = kept.card.class_names if kept and not kept.card.is_multi_label else []
     splits = [*filter(None, prediction.decode(source, rule, cache, names).splits.values())]
-    images, taught = splits[-1], np.load(kept.folder / "trained_on.npy") if kept else []
+    images, taught = splits[-1], np.load(kept.trained_on_file) if kept else []
     is_new = ~np.isin(images.digests, taught)
     images = (images[is_new] or images).sample(_CHECKED_IN_INT8 if int8 else _CHECKED, seed=0)
     calibration = resized(splits[0].sample(_CALIBRATED, seed=1)) if int8 else None
