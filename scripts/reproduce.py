@@ -140,7 +140,8 @@ TABLES = {
             "Class-balanced": beside_baseline(balance="weights"),
             "LDAM-DRW": beside_baseline(balance="ldam_drw"),
         },
-        {"encoder": "resnet8", "steps": 3000, "batch_size": 64, "evaluations": 1},
+        # After the paper's drop by 100, so short a run learns too little from the late weights.
+        dict(encoder="resnet8", steps=3000, batch_size=64, evaluations=1, drop_factors=(0.1,)),
     ),
     "policy": Table(
         "",  # give --recipe, a file that tf_ssl.tune has written

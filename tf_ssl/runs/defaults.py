@@ -136,6 +136,8 @@ def classification(values: Values, is_trained: bool) -> dict[str, Any]:
         chosen |= WHOLE_IMAGE | {"padding": size // 8}
     if values["data"] == DIGITS:
         chosen["flip"] = 0.0
+    if "ldam" in values.get("balance", ""):  # its large first gradients do lasting harm
+        chosen["warmup"] = 0.025
     rates = _CLASSIFIER_RATES[values.get("optimizer", chosen["optimizer"])]
     if is_trained:  # gentler, to keep what it has learned
         rates = rates._replace(learning_rate=rates.learning_rate / 5)
