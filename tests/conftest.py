@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import keras
 import pytest
+import tensorflow_datasets as tfds
 from helpers import CLASSES, tiny_encoder, write_colours
 
 from tf_ssl import train
@@ -67,6 +68,14 @@ def tiny(tmp_path_factory):
     keras.utils.set_random_seed(0)
     tiny_encoder().save(path)
     return f"--encoder={path}"
+
+
+@pytest.fixture
+def tfds_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))  # read at import
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    return tmp_path
 
 
 @pytest.fixture

@@ -163,14 +163,6 @@ class Unreachable(Shades):
             manager.download(f"http://127.0.0.1:{closed.getsockname()[1]}/images.zip")
 
 
-@pytest.fixture
-def tfds_home(tmp_path, monkeypatch):
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))  # read at import
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    return tmp_path
-
-
 @pytest.mark.parametrize("cache_gb", [1, 0])
 def test_tfds_sets_are_read_with_their_splits_and_names(cache_gb, tfds_home):
     Shades().download_and_prepare(download_config=tfds.download.DownloadConfig(num_shards=3))

@@ -23,6 +23,7 @@ if not _starting_command:
     from tf_ssl.methods.few_shot import MetaOptNet, ProtoNet
     from tf_ssl.methods.simclr import SimCLR
     from tf_ssl.methods.sla import SLA
+    from tf_ssl.networks.backbone import backbone
     from tf_ssl.networks.few_shot import conv4, resnet12
     from tf_ssl.networks.pretrained import pretrained
     from tf_ssl.networks.resnet import resnet
@@ -49,6 +50,7 @@ __all__ = [
     "Supervised",
     "TargetEMA",
     "View",
+    "backbone",
     "conv4",
     "pretrained",
     "resnet",

@@ -150,14 +150,14 @@ def _value(field: dataclasses.Field, text: Any) -> Any:
 
 def _help(groups: Groups, usage: str) -> str:
     lines, shown = [usage.strip()], set[tuple[str, str]]()
-    for group in groups:
+    for group in filter(dataclasses.fields, groups):
         lines += ["", str(group.__doc__)]
         for field in dataclasses.fields(group):
             if (field.name, field.metadata["help"]) in shown:
                 continue
             shown.add((field.name, field.metadata["help"]))
-            choices = field.metadata["choices"]
-            text = (f"One of {', '.join(choices)}. " if choices else "") + field.metadata["help"]
+            choices = ", ".join(map(str, field.metadata["choices"]))
+            text = (f"One of {choices}. " if choices else "") + field.metadata["help"]
             indent = " " * 6
             lines += [f"  --{field.name}{_default_text(field.default)}"]
             lines += textwrap.wrap(text, 80, initial_indent=indent, subsequent_indent=indent)

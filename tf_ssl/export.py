@@ -15,7 +15,7 @@ from tf_ssl.data.settings import CacheSettings
 from tf_ssl.errors import UsageError
 from tf_ssl.runs import finished
 from tf_ssl.settings import Settings, setting
-from tf_ssl.shipping import marks
+from tf_ssl.shipping import marks, transfers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,11 @@ def main(arguments: list[str]) -> int:
 def run(values: Mapping[str, Any]) -> str:
     """Returns what was written, and how it was checked."""
     settings, choice = ExportSettings.pick(values), finished.ClassifierChoice.pick(values)
-    opened, output = finished.open_run(settings.run_dir), Path(settings.output).expanduser()
+    opened = finished.open_run(settings.run_dir, or_transfer=True)
+    output = Path(settings.output).expanduser()
+    if "task" in opened.summary:
+        finished.check_transfer(opened, values, ["format"])
+        return transfers.copy_saved_model(opened, settings.format, output)
     is_chosen = choice != finished.ClassifierChoice()
     if settings.int8 and settings.format != "litert":
         raise UsageError("--int8 is read only with --format=litert. Give both or neither.")

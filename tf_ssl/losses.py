@@ -1,4 +1,4 @@
-"""Loss functions. All compute in float32 and return one value per image.
+"""Loss functions. All compute in float32.
 
 Shapes: B images, D features, N classes, M transforms.
 """
@@ -36,6 +36,28 @@ def kl_divergence(teacher_bn: Tensor, student_bn: Tensor) -> Tensor:
     """
     log_teacher_bn = _log_softmax(teacher_bn)
     return ops.sum(ops.exp(log_teacher_bn) * (log_teacher_bn - _log_softmax(student_bn)), axis=-1)
+
+
+def reverse_huber(errors: Tensor, threshold: Tensor) -> Tensor:
+    """Returns each absolute error `e` up to `c`, the threshold, and `(e^2 + c^2) / 2c` beyond.
+
+    >>> reverse_huber([1.0, 4.0], 2.0).numpy()
+    array([1., 5.], dtype=float32)
+    """
+    threshold = ops.maximum(threshold, 1e-12)
+    beyond = (ops.square(errors) + ops.square(threshold)) / (2 * threshold)
+    return ops.where(ops.less_equal(errors, threshold), errors, beyond)
+
+
+def smooth_l1(errors_n4: Tensor, threshold: float) -> Tensor:
+    """Sums `e^2 / 2c` up to `c`, the threshold, and `|e| - c / 2` beyond, over the last axis.
+
+    >>> smooth_l1([1.0, -3.0], 2.0).numpy()
+    np.float32(2.25)
+    """
+    size = ops.abs(errors_n4)
+    near = ops.minimum(size, threshold)
+    return ops.sum(ops.square(near) / (2 * threshold) + size - near, axis=-1)
 
 
 def matched(joint_bmnm: Tensor) -> Tensor:

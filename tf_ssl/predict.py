@@ -1,6 +1,8 @@
 """Classifies images with a finished run, and writes a CSV of path, label, probability and unsure.
 
-python -m tf_ssl.predict --run_dir=DIR --data=SOURCE --output=F.csv [--support=FOLDER]
+  python -m tf_ssl.predict --run_dir=DIR --data=SOURCE --output=F.csv [--support=FOLDER]
+
+A transfer gives a CSV of boxes, or a folder of masks or depth maps.
 """
 
 import dataclasses
@@ -13,6 +15,7 @@ from typing import Any
 from tf_ssl import command_line
 from tf_ssl.data import sources
 from tf_ssl.data.settings import CacheSettings
+from tf_ssl.errors import UsageError
 from tf_ssl.runs import finished, spreadsheet
 from tf_ssl.settings import Settings, setting
 
@@ -26,7 +29,7 @@ class PredictSettings(Settings):
     run_dir: list[str] = setting("A finished run. Repeat the flag for an ensemble of several.")
     data: str = setting("An image, a folder of images at any depth, a CSV file or tfds:NAME.")
     output: str = setting(
-        "The CSV file to write. It replaces earlier predictions, and nothing else."
+        "The file or folder to write. It replaces earlier predictions, and nothing else."
     )
     unsure_below: float | None = setting(
         "A lower probability is marked unsure. The default comes from validation images.",
@@ -40,6 +43,8 @@ def main(arguments: list[str]) -> int:
         arguments, [*groups, finished.VotingSettings, CacheSettings], __doc__
     )
     settings, support = PredictSettings.pick(values), None
+    if "support" not in values and (transfer := finished.open_transfer(settings.run_dir[0])):
+        return _predict_densely(transfer, settings, values)
     if "support" in values:
         finished.check_support(values)
         runs, support = (
@@ -64,6 +69,18 @@ def main(arguments: list[str]) -> int:
     spreadsheet.write(output, COLUMNS, rows)
     unsure = sum(row[-1] == "yes" for row in rows)
     print(f"Wrote {len(rows):,} predictions to {output}; {unsure:,} unsure (below {threshold:.0%})")
+    return 0
+
+
+def _predict_densely(run: finished.Run, settings: PredictSettings, values: dict[str, Any]) -> int:
+    has_boxes = run.config["method"] == "detection"
+    finished.check_transfer(run, values, ["data", *["unsure_below"] * has_boxes])
+    if len(settings.run_dir) > 1:
+        raise UsageError("Only classifiers form an ensemble. Give one --run_dir.")
+    source, _ = command_line.open_and_start(lambda: sources.open_whole(settings.data), values)
+    from tf_ssl.runs.dense import prediction  # needs TensorFlow
+
+    print(prediction.write(run, source, Path(settings.output).expanduser(), settings.unsure_below))
     return 0
 
 

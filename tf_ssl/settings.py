@@ -14,7 +14,7 @@ def setting(
     *,
     low: float = -math.inf,
     high: float = math.inf,
-    choices: Collection[str] = (),
+    choices: Collection[str | int] = (),
 ) -> Any:
     """Returns a dataclass field. One without a default is chosen from the data or hardware."""
     metadata = {"help": help, "low": low, "high": high, "choices": tuple(choices)}
@@ -25,7 +25,8 @@ def check(field: dataclasses.Field, value: Any) -> None:
     """Raises `UsageError` unless `value` is one that `field` allows."""
     low, high, choices = (field.metadata[key] for key in ("low", "high", "choices"))
     if choices and value not in (*choices, field.default):
-        raise UsageError(f"{field.name} must be one of {', '.join(choices)}. Received: {value!r}.")
+        listed = ", ".join(map(str, choices))
+        raise UsageError(f"{field.name} must be one of {listed}. Received: {value!r}.")
     for number in value if isinstance(value, tuple | list) else [value]:
         if isinstance(number, int | float) and not (
             math.isfinite(number) and low <= number <= high

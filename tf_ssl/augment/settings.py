@@ -72,3 +72,24 @@ class AugmentSettings(Settings):
     padding: int = setting("Largest random shift, in pixels; the gap is black.", 4, low=0)
     autoaugment: bool = setting("Apply AutoAugment's CIFAR-10 policy.", False)
     cutout: int = setting("Side of a square to blank out in each image, in pixels.", 0, low=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WindowSettings(Settings):
+    """What training shows of an image. Its annotation moves with it."""
+
+    crop_size: int | tuple[int, int] | None = setting(
+        "Side of the window, or HEIGHT,WIDTH. By default, as large as the images.", None, low=8
+    )
+    zoom: tuple[float, float] = setting(
+        "Least and most that an image is enlarged, as in 0.5,2.", low=0.1, high=10
+    )
+    flip: float = setting("Chance of a left-right flip.", 0.5, low=0, high=1)
+    color_jitter: float = setting(
+        "Strength of the colour changes; 1 is that of BYOL's views.", 0.25, low=0, high=2
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.zoom, tuple | list) and self.zoom[0] <= self.zoom[1]):
+            raise UsageError(f"--zoom takes LEAST,MOST, such as 0.5,2. Received: {self.zoom}.")

@@ -40,7 +40,7 @@ def resized_crop(images: Tensor, box: Box, size: tuple[int, int], flip: Tensor) 
     _, _, height, width = ops.shape(images)
     rows = _bicubic_weights(box.top, box.height, height, size[0], ops.zeros_like(flip))
     columns = _bicubic_weights(box.left, box.width, width, size[1], flip)
-    return ops.clip(_filter(images, rows, columns), 0.0, 1.0)
+    return ops.clip(filtered(images, rows, columns), 0.0, 1.0)
 
 
 def quarter_turns(images: Tensor, turns: Tensor) -> Tensor:
@@ -58,14 +58,14 @@ def gaussian_blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
     def bell(offset: Tensor) -> Tensor:
         return ops.where(ops.abs(offset) <= radius, ops.exp(-0.5 * ops.square(offset / sigma)), 0.0)
 
-    total = ops.sum(bell(_positions(2 * radius + 1) - radius), axis=-1, keepdims=True)
+    total = ops.sum(bell(positions(2 * radius + 1) - radius), axis=-1, keepdims=True)
     rows, columns = (
-        bell(_positions(side)[:, None] - _positions(side)) / total for side in (height, width)
+        bell(positions(side)[:, None] - positions(side)) / total for side in (height, width)
     )
-    return _filter(images, rows, columns)
+    return filtered(images, rows, columns)
 
 
-def _filter(images: Tensor, rows_bsh: Tensor, columns_bsw: Tensor) -> Tensor:
+def filtered(images: Tensor, rows_bsh: Tensor, columns_bsw: Tensor) -> Tensor:
     return ops.matmul(
         ops.matmul(rows_bsh[:, None], images), ops.swapaxes(columns_bsw, 1, 2)[:, None]
     )
@@ -76,9 +76,9 @@ def _bicubic_weights(
 ) -> Tensor:
     """Returns [B, size, side]: the share of each source pixel in each output pixel."""
     start, length = start[:, None, None], length[:, None, None]
-    fraction = ((_positions(size) + 0.5) / size)[:, None]
+    fraction = ((positions(size) + 0.5) / size)[:, None]
     centre = start + length * ops.where(flip[:, None, None], 1 - fraction, fraction)
-    source = _positions(side) + 0.5
+    source = positions(side) + 0.5
     # A shrinking crop widens the filter, or it would alias.
     x = ops.abs(source - centre) / ops.maximum(length / size, 1.0)
     x = ops.minimum(x, 2.0)
@@ -87,5 +87,5 @@ def _bicubic_weights(
     return weights / ops.sum(weights, axis=-1, keepdims=True)
 
 
-def _positions(count: Tensor) -> Tensor:
+def positions(count: Tensor) -> Tensor:
     return ops.cast(ops.arange(count), "float32")

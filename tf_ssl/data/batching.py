@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_ssl.data.sampling import Episode, Episodes, Order
+from tf_ssl.data.sampling import Episode, Episodes, Labels, Order
 
 # Returns the images at the given indices. A number in [0, 1) for each may choose a part of it.
 Reader = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -21,7 +21,7 @@ class Batches(NamedTuple):
 
     read: Reader
     size: int
-    labels: np.ndarray | None
+    labels: Labels | None
     batch_size: int
     shuffle: bool = True
     episode: Episode | None = None  # if a batch holds episodes of this kind
@@ -33,14 +33,16 @@ class Batches(NamedTuple):
     def dataset(self, seed: int, first_step: int = 0, rows: slice = slice(None)) -> tf.data.Dataset:
         """Returns the batches from `first_step` on. Only `rows` of each are read."""
         order: Order | Episodes = Order(seed, self.size, self.batch_size, self.shuffle)
-        if self.episode and self.labels is not None:
+        if self.episode and isinstance(self.labels, np.ndarray):
             order = Episodes(seed, self.labels, self.episode, self.batch_size)
 
         def batch(step: int) -> tuple[np.ndarray, ...]:
             indices = order.rows(int(step))[rows]
             places = np.random.default_rng([seed, 1, int(step)]).random(self.batch_size)
             images = self.read(indices, places[rows])
-            return (images,) if self.labels is None else (images, self.labels[indices])
+            if self.labels is None:
+                return (images,)
+            return images, self.labels(indices) if callable(self.labels) else self.labels[indices]
 
         size = len(range(self.batch_size)[rows])
         return _dataset(batch, first_step, np.iinfo(np.int64).max, size)

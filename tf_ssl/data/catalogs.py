@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_ssl.data.listing import Source, Split, file_stamp, label_set
+from tf_ssl.data.listing import Annotation, Source, Split, file_stamp, label_set
 from tf_ssl.data.settings import DIGITS
 from tf_ssl.errors import UsageError, first_line
 
@@ -72,22 +72,25 @@ def open_tfds(name: str) -> Source:
     key = "label" if "label" in features else "labels"  # several an image, as in Pascal VOC
     label = getattr(features.get(key), "feature", features.get(key))
     names = label.names if isinstance(label, tfds.features.ClassLabel) else []
+    depth = getattr(features.get("depth"), "shape", None)
     splits = {
-        ours: _tfds_split(f"{name}/{theirs}/", builder.info.splits[theirs].filepaths, key, names)
+        ours: _tfds_split(f"{name}/{theirs}/", builder.info.splits[theirs], key, names, depth)
         for ours, theirs in (("train", "train"), ("val", "validation"), ("test", "test"))
         if theirs in builder.info.splits
     }
     return Source(name, splits)
 
 
-def _tfds_split(root: str, filepaths: list[Any], key: str, class_names: list[str]) -> Split:
+def _tfds_split(
+    root: str, info: Any, key: str, class_names: list[str], depth_shape: tuple[int, ...] | None
+) -> Split:
     """Reads the shards directly, because TFDS cannot fetch one TFRecord example by its number."""
     import tensorflow as tf
 
     def features(record: bytes) -> Any:
         return tf.train.Example.FromString(record).features.feature
 
-    shards = [Path(path) for path in filepaths]
+    shards = [Path(path) for path in info.filepaths]
     stamps = [file_stamp(shard) for shard in shards]
     shard_of, starts = array.array("q"), array.array("q")
     classes: list[str | None] = []
@@ -103,13 +106,25 @@ def _tfds_split(root: str, filepaths: list[Any], key: str, class_names: list[str
                 f"Cannot read {shard} ({error}). Delete its folder, so that it is prepared again."
             ) from error
 
-    def fetch(i: int) -> bytes:
+    def feature(i: int, name: str) -> Any:
         _, record = next(_records(shards[shard_of[i]], starts[i]))
-        return features(record)["image"].bytes_list.value[0]
+        return features(record)[name]
 
-    names = [str(i) for i in range(len(starts))]
-    origin = str(shards[0].resolve()) if shards else root
-    return Split(root, origin, names, classes, fetch, stamp=lambda i: stamps[shard_of[i]])
+    def depth(i: int) -> Annotation:
+        metres = np.array(feature(i, "depth").float_list.value, np.float32)
+        if not metres.size:
+            return Annotation(f"{root}{i}", None, "its depth is not stored as plain numbers")
+        return Annotation(f"{root}{i}", metres.reshape((depth_shape or ())[:2]))
+
+    return Split(
+        root,
+        origin=str(shards[0].resolve()) if shards else root,
+        names=[str(i) for i in range(len(starts))],
+        class_names=classes,
+        fetch=lambda i: feature(i, "image").bytes_list.value[0],
+        stamp=lambda i: stamps[shard_of[i]],
+        annotation=depth if depth_shape and all(depth_shape) else None,
+    )
 
 
 def _records(shard: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:

@@ -30,7 +30,8 @@ def among(images: ImageSet, others: ImageSet) -> np.ndarray:
         )
         for pairs in _chunks(np.argwhere(nearest < len(others)), pairs_per_chunk):
             own, other = rows[pairs[:, 0]], nearest[pairs[:, 0], pairs[:, 1]]
-            found[own[_look_the_same(images[own].centres(), others[other].centres())]] = True
+            is_alike = _look_the_same(images[own].centres(), others[other].centres())
+            found[own[is_alike & ~images[own].differs_from(others[other])]] = True
     return found
 
 

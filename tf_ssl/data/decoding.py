@@ -55,30 +55,74 @@ def has_image_suffix(name: str) -> bool:
     return Image.registered_extensions().get(Path(name).suffix.lower()) in FORMATS
 
 
-def shorter_side(source: Encoded) -> int:
+def geometry(source: Encoded) -> tuple[tuple[int, int], int]:
+    """Returns the stored width and height, and the EXIF orientation."""
     with _opened(source) as image:
-        return min(image.size)
+        if isinstance(image, deep.DeepImage):
+            return image.size, image.read()[1]
+        return image.size, _png_orientation(image) if image.format == "PNG" else _orientation(image)
+
+
+def stored_size(source: Encoded) -> tuple[int, int]:
+    with _opened(source) as image:
+        return image.size
 
 
 def read_image(source: Encoded, side: int | None = None, ranges: Ranges | None = None) -> Picture:
     """Decodes an image, and brings its shorter side to `side` if that is given."""
+    with _upright(source, side, ranges or Ranges()) as (image, extent):
+        return Picture(np.asarray(_resize(image, side) if side else image), extent)
+
+
+def read_whole(source: Encoded, size: tuple[int, int] | None, ranges: Ranges) -> np.ndarray:
+    """Decodes an image, and stretches all of it to the width and height `size` if that is given."""
+    with _upright(source, size and min(size), ranges) as (image, _):
+        return np.asarray(image.resize(size or image.size, Image.Resampling.BICUBIC))
+
+
+def read_values(source: Encoded) -> tuple[np.ndarray, int]:
+    """Returns the numbers in a file of one channel, [H, W], as stored, and its EXIF orientation.
+
+    Those of a palette image are its indices.
+    """
+    with _opened(source) as image:
+        if isinstance(image, deep.DeepImage):
+            values, orientation = image.read()
+        elif image.format in ("JPEG", "MPO"):
+            raise ValueError("JPEG, which does not keep values exactly; save it as PNG")
+        else:
+            stretch = _gray_stretch(image)
+            values, orientation = (
+                np.atleast_3d(np.asarray(image, np.uint8)) // stretch,
+                _orientation(image),
+            )
+            values = values.clip(0, 1) if image.mode == "1" else values
+        if values.shape[-1] > 2 and (values[..., 1:3] != values[..., :1]).any():
+            raise ValueError("colours, where one number a pixel is needed: use gray or a palette")
+        return values[..., 0], orientation
+
+
+@contextlib.contextmanager
+def _upright(
+    source: Encoded, side: int | None, ranges: Ranges
+) -> Iterator[tuple[Image.Image, deep.Extent | None]]:
     with _opened(source) as image, contextlib.ExitStack() as turn:
         if math.prod(image.size) > _HUGE:
             turn.enter_context(_HUGE_IMAGES)
         if isinstance(image, deep.DeepImage):
             values, orientation = image.read()
-            eight_bits, extent = deep.to_eight_bits(values, ranges or Ranges())
+            eight_bits, extent = deep.to_eight_bits(values, ranges)
             image = Image.fromarray(eight_bits)
         else:
             if side:
                 image.draft(None, (4 * side, 4 * side))  # large JPEGs decode faster at 1/2 to 1/8
-            _scale_transparent_gray(image)
+            if image.mode == "L" and "transparency" in image.info:
+                image.info["transparency"] *= _gray_stretch(image)  # Pillow leaves that one out
             image.load()
             orientation, extent = _orientation(image), None
         if orientation in _TURN_BY_ORIENTATION:
             image = image.transpose(_TURN_BY_ORIENTATION[orientation])
-        image = _to_rgb(image)
-        return Picture(np.asarray(_resize(image, side) if side else image), extent)
+        yield _to_rgb(image), extent
 
 
 @contextlib.contextmanager
@@ -137,10 +181,10 @@ def _orientation(image: Image.Image) -> int:
     return exif.get(ExifTags.Base.Orientation, 1)
 
 
-def _scale_transparent_gray(image: Image.Image) -> None:
-    """Pillow stretches 2- and 4-bit PNG grays to 8 bits, but not the one marked as clear."""
-    if isinstance(image, PngImageFile) and image.mode == "L" and "transparency" in image.info:
-        image.info["transparency"] *= {"L;2": 85, "L;4": 17}.get(str(image.tile[0].args), 1)
+def _gray_stretch(image: Image.Image) -> int:
+    """Returns the factor by which Pillow will bring 2- and 4-bit PNG grays to 8 bits."""
+    packing = str(image.tile[0].args) if isinstance(image, PngImageFile) else ""
+    return {"L;2": 85, "L;4": 17}.get(packing, 1)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -60,6 +60,11 @@ def open_whole(name: str) -> Source:
     return Source(name, {"all": single._replace(origin=str(path.resolve()))})
 
 
+def files_in(folder: Path) -> list[str]:
+    """Returns the path below `folder` of every file at any depth, but hidden ones and clutter."""
+    return list(_files(folder, "", frozenset(), refuse_splits=False))
+
+
 def split_of(folder: Path, names: Sequence[str], class_names: Sequence[str | None]) -> Split:
     root = "" if folder == Path() else f"{folder}/"
     return Split(

@@ -66,7 +66,7 @@ def namer(group_by: str, class_names: Collection[str] = ()) -> Namer:
 def _by_folder(classes: set[str]) -> Namer:
     def group(name: str, folder: str) -> str | None:
         folders = name.split("/")[:-1]
-        return next(iter(folders[1:] if folders and folders[0] in classes else folders), None)
+        return next((each for each in folders if each not in classes), None)
 
     return group
 

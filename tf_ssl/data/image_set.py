@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from tf_ssl.data.sampling import Labels
 from tf_ssl.data.store import PixelStore
 
 NO_LABEL = -1
@@ -44,6 +45,15 @@ class ImageSet:
         return self.store.records["digest"][self.rows]
 
     @property
+    def fingerprints(self) -> np.ndarray:
+        """They change with anything that is trained on, but the label."""
+        return self.digests
+
+    @property
+    def targets(self) -> Labels:
+        return self.labels
+
+    @property
     def thumbnails(self) -> np.ndarray:
         """Each middle square as 4 x 4 grays: uint8 [N, 16]."""
         return self.store.records["thumbnail"][self.rows]
@@ -56,6 +66,10 @@ class ImageSet:
         _, places, counts = np.unique(self.labels, return_inverse=True, return_counts=True)
         is_rare = (counts[places] < _SMALLEST_STRATUM) & (self.labels != NO_LABEL)
         return np.where(is_rare, self.labels[is_rare].max(initial=0), self.labels)
+
+    def differs_from(self, other: Self) -> np.ndarray:
+        """Says for each pair whether more than its pixels tells it apart."""
+        return np.zeros(len(self), bool)
 
     def at_side(self, side: int) -> Self:
         """Returns the same images, decoded with another shorter side."""

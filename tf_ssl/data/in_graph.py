@@ -20,6 +20,14 @@ def centre(images: tf.Tensor, shape: tuple[int, ...], share: float = 1.0) -> tf.
     return tf.ensure_shape(_resized(images, shape, [scale, scale], shift), (None, *shape, 3))
 
 
+def whole(images: tf.Tensor, longer_side: int) -> tf.Tensor:
+    """Returns all of [B, H, W, 3] with that longer side, as float32."""
+    own = tf.cast(tf.shape(images)[1:3], tf.float32)
+    size = tf.maximum(tf.round(own * longer_side / tf.reduce_max(own)), 1)
+    resized = _resized(images, tf.cast(size, tf.int32), size / own, [0.0, 0.0])
+    return tf.ensure_shape(resized, (None, None, None, 3))
+
+
 def as_decoded(images: tf.Tensor, side: int) -> tf.Tensor:
     """Returns the middle squares as Pillow makes them: across, then down, in whole levels."""
     height, width = tf.unstack(tf.cast(tf.shape(images)[1:3], tf.float32))

@@ -22,6 +22,15 @@ def split_named(name: str) -> str:
     return _SPLIT_BY_WORD[name.lower()]
 
 
+def split_in(name: str) -> str | None:
+    """
+    >>> split_in("instances_val2017"), split_in("latest")
+    ('val', None)
+    """
+    word = _SPLIT_WORD.search(name.lower())
+    return word and _SPLIT_BY_WORD[word[1]]
+
+
 def splits_among(folders: Sequence[Path]) -> dict[str, Path]:
     """Returns the folders that are train, val and test, if there is a train and another.
 

@@ -13,6 +13,14 @@ LABEL_SEPARATOR = "\0"
 Encoded = Path | bytes | np.ndarray
 
 
+class Annotation(NamedTuple):
+    """Where an image's mask, boxes or depth map are."""
+
+    path: str  # to name it by
+    source: object  # a file or its content; None if there is none
+    trouble: str = ""  # why there is none
+
+
 class Split(NamedTuple):
     """Images that can be fetched by number, in any order."""
 
@@ -24,6 +32,7 @@ class Split(NamedTuple):
     stamp: Callable[[int], object]  # changes when the image does
     # If it is pooled from others: the name that an image had there, and that split's origin.
     home: Callable[[int], tuple[str, str]] | None = None
+    annotation: Callable[[int], Annotation] | None = None
 
     @property
     def size(self) -> int:

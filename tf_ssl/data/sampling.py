@@ -1,10 +1,13 @@
 """Chooses images, with NumPy alone."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+
+# Class indices; or a function from indices of images to their masks, boxes or depth maps.
+Labels = np.ndarray | Callable[[np.ndarray], np.ndarray]
 
 
 class Order:

@@ -2,13 +2,16 @@
 
 import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tf_ssl.data import cache, catalogs, deep, folders, labels_file
-from tf_ssl.data.decoding import FORMATS, UnreadableImage, has_image_suffix, shorter_side
+from tf_ssl.data.decoding import FORMATS, UnreadableImage, has_image_suffix, stored_size
+from tf_ssl.data.dense import pairing
+from tf_ssl.data.dense.names import is_annotated
 from tf_ssl.data.image_set import NO_LABEL, ImageSet
 from tf_ssl.data.listing import LABEL_SEPARATOR, Source
 from tf_ssl.data.settings import DIGITS, CacheSettings, Ranges
@@ -62,6 +65,8 @@ def open_source(name: str) -> Source:
         return catalogs.open_digits()
     if name.startswith(catalogs.TFDS_PREFIX):
         return catalogs.open_tfds(name)
+    if is_annotated(Path(name).expanduser()):  # images/ and masks/ are no classes
+        return pairing.open_folder(name, task=None)
     return labels_file.open_csv(name) if _is_table(name) else folders.open_folder(name)
 
 
@@ -79,12 +84,12 @@ def open_held_out(name: str) -> Source:
     return Source(name, {"train": splits["train"]})
 
 
-def typical_side(source: Source) -> int:
-    """Returns the median shorter side of a few training images; refuses fewer than two."""
+def typical_side(source: Source, which: Callable[[tuple[int, int]], int] = min) -> int:
+    """Returns the median shorter, or `max`, side of a few training images; refuses under two."""
     train, sides, failure = source.splits["train"], [], ""
     for row in np.random.default_rng(0).permutation(train.size):
         try:
-            sides.append(shorter_side(train.fetch(row)))
+            sides.append(which(stored_size(train.fetch(row))))
         except UnreadableImage as error:
             failure = f" ({train.root}{train.names[row]}: {error})"
         if len(sides) == _SAMPLE_SIZE:
@@ -152,6 +157,10 @@ def decode(
     return Decoded(source.name, splits, class_names, unknown, skipped, ranges, notes)
 
 
+def are_too_many(failures: int, total: int) -> bool:
+    return failures > max(_MOST_FAILURES, _LARGEST_FAILING_SHARE * total)
+
+
 def _is_table(name: str) -> bool:
     return name.lower().endswith((".csv", ".tsv"))
 
@@ -182,7 +191,7 @@ def _refuse_many(failures: Mapping[int, str], store: PixelStore, all_are_images:
     split = store.split
     rows = [row for row in failures if all_are_images or has_image_suffix(split.names[row])]
     total = split.size - len(failures) + len(rows)
-    if len(rows) > max(_MOST_FAILURES, _LARGEST_FAILING_SHARE * total):
+    if are_too_many(len(rows), total):
         raise UsageError(
             f"{len(rows):,} of the {total:,} images in {split.root or '.'} cannot be read, such as "
             f"{split.names[rows[0]]}: {failures[rows[0]]}. Check that they were copied whole, or "

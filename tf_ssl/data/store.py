@@ -19,7 +19,7 @@ from tf_ssl.errors import UsageError
 _IMAGES_PER_TASK = 16
 _THREADS = min(os.cpu_count() or 1, 32)
 # Threads suffice, as Pillow releases the interpreter lock.
-_POOL = concurrent.futures.ThreadPoolExecutor(_THREADS)
+POOL = concurrent.futures.ThreadPoolExecutor(_THREADS)
 
 
 class PixelStore:
@@ -61,7 +61,7 @@ class PixelStore:
         starts, missing = records["start"], records["start"] == cache.NOT_KEPT
         if self._all_square and not missing.any():
             return self._pixels.reshape(-1, side, side, 3)[starts // (3 * side**2)]
-        decoded = _POOL.map(self._read_again, rows[missing])
+        decoded = POOL.map(self._read_again, rows[missing])
         corners = (places[:, None] * (records["shape"] - side + 1)).astype(int)
         squares = np.empty((len(rows), side, side, 3), np.uint8)
         ends = starts + cache.byte_counts(records)
@@ -80,6 +80,7 @@ class PixelStore:
             fetch=lambda i: split.fetch(chosen[i]),
             stamp=lambda i: split.stamp(chosen[i]),
             home=None,
+            annotation=None,
         )
         return PixelStore(part, side, self.ranges, self._settings)
 
@@ -108,7 +109,7 @@ class PixelStore:
             for start in range(0, len(rows), per_round):
                 work = rows[start : start + per_round].tolist()
                 tasks = np.array_split(work, -(-len(work) // _IMAGES_PER_TASK))
-                results = _POOL.map(lambda task: [self._read(row) for row in task], tasks)
+                results = POOL.map(lambda task: [self._read(row) for row in task], tasks)
                 yield from zip(work, (each for part in results for each in part), strict=True)
                 bar.update(len(work))
 

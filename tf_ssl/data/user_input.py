@@ -37,7 +37,10 @@ def arrays(x: Any, y: Any, needs_labels: bool) -> tuple[np.ndarray, np.ndarray |
 def standardize(
     dataset: tf.data.Dataset, num_classes: int | None, batch_size: int, replicas: int
 ) -> tf.data.Dataset:
-    """Keeps the images and labels of `dataset`, batching it if it holds single images."""
+    """Keeps the images and labels of `dataset`, batching it if it holds single images.
+
+    With None for `num_classes` there are no labels; with 0, they are passed on as they are.
+    """
     needs_labels = num_classes is not None
 
     def select(*element: Any) -> tuple[tf.Tensor, ...]:
@@ -55,14 +58,17 @@ def standardize(
 
     def finish(images: tf.Tensor, *labels: tf.Tensor) -> tuple[tf.Tensor, ...]:
         images = images[..., None] if images.shape.rank == 3 else images
-        labels = tuple(_class_indices(each, num_classes or 0) for each in labels)
+        labels = tuple(_class_indices(y, num_classes) if num_classes else y for y in labels)
         size = images.shape[0]
         if replicas == 1 or (size is not None and size % replicas == 0):
             return (images, *labels)
         size = tf.shape(images)[0]
         missing = -size % replicas
         images = tf.gather(images, tf.range(size + missing) % size)
-        padded = (tf.pad(each, [[0, missing]], constant_values=PADDING_LABEL) for each in labels)
+        padded = (
+            tf.pad(y, [[0, missing]] + [[0, 0]] * (y.shape.rank - 1), constant_values=PADDING_LABEL)
+            for y in labels
+        )
         return (images, *padded)
 
     plain = tf.autograph.experimental.do_not_convert

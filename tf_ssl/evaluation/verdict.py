@@ -20,7 +20,8 @@ class Scores:
 
     @property
     def collapsed(self) -> bool:
-        return self.values["spread"] < _COLLAPSED_SPREAD or self.values["rank"] < _COLLAPSED_RANK
+        spread, rank = (self.values.get(name, np.inf) for name in ("spread", "rank"))
+        return spread < _COLLAPSED_SPREAD or rank < _COLLAPSED_RANK
 
 
 def verdict(after: Scores, starts: Sequence[Scores]) -> str:

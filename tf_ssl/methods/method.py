@@ -30,6 +30,7 @@ class Method(keras.Model):
     episode: Episode | None = None  # if its batches are episodes
     augment: keras.Layer | None = None  # if it has one random view
     encoder: keras.Model
+    image_shape: tuple[Any, Any, int]  # of what the encoder is shown
     _preprocess: encoders.Preprocess | None
     _encoder_pace: tuple[float, int] = (1, 0)
 
@@ -128,8 +129,12 @@ class Method(keras.Model):
         """Applies `layer`. Ours get draws that follow from (seed, step, place in the batch)."""
         if not isinstance(layer, Augmentation):
             return layer(self.pixels(images), training=True)
-        draws = replicas.uniform_draws(images, layer.draws_per_image, self.key(stream, training))
+        draws = self.draws(images, layer.draws_per_image, stream, training)
         return layer(self.pixels(images), draws, training=True)
+
+    def draws(self, batch: Tensor, count: int, stream: int, training: bool = True) -> Tensor:
+        """Returns `count` numbers in [0, 1) for each row of `batch`."""
+        return replicas.uniform_draws(batch, count, self.key(stream, training))
 
     def size_after(self, layer: keras.Layer, height: int, width: int) -> tuple[int, int]:
         """Returns the size of what an augmentation layer makes of images of the given size."""

@@ -11,6 +11,8 @@ from tf_ssl.data import in_graph
 from tf_ssl.data.settings import Range, Ranges
 
 Outputs = dict[str, tf.Tensor]
+IMAGES = tf.TensorSpec((None, None, None, 3), tf.uint8, "images")
+FILES = tf.TensorSpec((None,), tf.string, "encoded")
 
 
 class InputRule(NamedTuple):
@@ -29,15 +31,28 @@ def export_classifier(
     model: keras.Model, class_names: Sequence[str], path: Path | str, rule: InputRule
 ) -> None:
     """`model` maps pixels to (features, probabilities)."""
-    # A folder's name need not be valid UTF-8.
-    names = [name.encode(errors="surrogateescape") for name in class_names]
 
     def outputs(pixels: tf.Tensor) -> Outputs:
         features, probabilities = (tf.cast(each, tf.float32) for each in model(pixels))
-        label = tf.gather(tf.constant(names), tf.argmax(probabilities, axis=1))
+        label = named(tf.argmax(probabilities, axis=1), class_names)
         return {"embedding": features, "probabilities": probabilities, "label": label}
 
     _write(model, outputs, "probabilities", path, rule)
+
+
+def named(classes: tf.Tensor, class_names: Sequence[str]) -> tf.Tensor:
+    # A folder's name need not be valid UTF-8.
+    return tf.gather([name.encode(errors="surrogateescape") for name in class_names], classes)
+
+
+def save(model: keras.Model, endpoints: list[tuple[Any, tf.TensorSpec]], path: Path | str) -> None:
+    """Each endpoint is a function, by its own name, and its one argument."""
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    for function, argument in endpoints:
+        traced = tf.function(function, input_signature=[argument], autograph=False)
+        archive.add_endpoint(function.__name__, traced, [argument])
+    archive.write_out(str(path), verbose=False)
 
 
 def _write(
@@ -69,14 +84,5 @@ def _write(
         """What Keras's own export offers, and its TFSMLayer looks for."""
         return outputs(pixels)[main_output]
 
-    endpoints: list[tuple[Any, tf.TensorSpec]] = [
-        (serving_default, tf.TensorSpec((None, None, None, 3), tf.uint8, "images")),
-        (from_bytes, tf.TensorSpec((None,), tf.string, "encoded")),
-        (serve, tf.TensorSpec((None, *shape), tf.float32, "pixels")),
-    ]
-    archive = keras.export.ExportArchive()
-    archive.track(model)
-    for function, argument in endpoints:
-        traced = tf.function(function, input_signature=[argument], autograph=False)
-        archive.add_endpoint(function.__name__, traced, [argument])
-    archive.write_out(str(path), verbose=False)
+    pixels = tf.TensorSpec((None, *shape), tf.float32, "pixels")
+    save(model, [(serving_default, IMAGES), (from_bytes, FILES), (serve, pixels)], path)

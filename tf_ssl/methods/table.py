@@ -1,4 +1,4 @@
-"""The methods that `--method` can name, with their own settings. Loads without Keras."""
+"""What `--method` and `--task` can name, with their own settings. Loads without Keras."""
 
 import dataclasses
 from typing import NamedTuple
@@ -98,6 +98,37 @@ class MetaOptNetSettings(EpisodeSettings):
     solver: str = setting("The classifier of an episode.", "svm", choices=("svm", "ridge"))
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TaskSettings(MethodSettings):
+    """Dense tasks."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SegmentationSettings(TaskSettings):
+    """Segmentation."""
+
+    output_stride: int = setting(
+        "Pixels between two features. 8 finds thinner things, at three times the cost.",
+        16, choices=(4, 8, 16, 32),
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DetectionSettings(TaskSettings):
+    """Detection."""
+
+    anchors: tuple[float, ...] = setting(
+        "WIDTH,HEIGHT,WIDTH,... in pixels at --image_size. By default, fitted to the boxes.", low=1
+    )
+    box_head: str = setting(
+        "conv5 is the paper's: the encoder's last stage on each box, which needs a GPU.",
+        "light", choices=("light", "conv5"),
+    )  # fmt: skip
+    nms: float = setting(
+        "Of two boxes of a class with a higher IoU, the weaker goes.", 0.5, low=0, high=1
+    )
+
+
 class Entry(NamedTuple):
     model: str  # "module:class"
     settings: type[MethodSettings]  # passed to the class by name
@@ -106,6 +137,10 @@ class Entry(NamedTuple):
     @property
     def has_episodes(self) -> bool:
         return issubclass(self.settings, EpisodeSettings)
+
+    @property
+    def is_dense(self) -> bool:
+        return issubclass(self.settings, TaskSettings)
 
 
 METHODS = {
@@ -118,3 +153,11 @@ METHODS = {
     "protonet": Entry("tf_ssl.methods.few_shot:ProtoNet", EpisodeSettings, True),
     "metaoptnet": Entry("tf_ssl.methods.few_shot:MetaOptNet", MetaOptNetSettings, True),
 }
+TASKS = {
+    "segmentation": Entry(
+        "tf_ssl.methods.dense.segmentation:Segmentation", SegmentationSettings, True
+    ),
+    "detection": Entry("tf_ssl.methods.dense.detection:Detection", DetectionSettings, True),
+    "depth": Entry("tf_ssl.methods.dense.depth:Depth", TaskSettings, True),
+}
+ENTRIES = METHODS | TASKS  # to a run, a task is one more method

@@ -6,6 +6,7 @@ from keras import layers, ops
 
 from tf_ssl.networks.blocks import batch_norm, convolution, normalized_pixels
 
+DROP_BLOCKS = "drop_blocks"  # ends the name of the layer that applies them
 _DROP_RATE = 0.1
 
 
@@ -38,11 +39,11 @@ def resnet12(image_size: int, normalization: str = "imagenet") -> keras.Model:
         if stage < 2:
             x = layers.Dropout(_DROP_RATE)(x)
         else:
-            x = drop_blocks(x, _DROP_RATE, min(2 if image_size <= 32 else 5, x.shape[1]))
+            x = drop_blocks(x, _DROP_RATE, min(2 if image_size <= 32 else 5, x.shape[1]), name)
     return keras.Model(pixels, layers.Flatten(name="flatten")(x), name="resnet12")
 
 
-def drop_blocks(x: Tensor, rate: float, size: int) -> Tensor:
+def drop_blocks(x: Tensor, rate: float, size: int, name: str = "") -> Tensor:
     """DropBlock (Ghiasi et al. 2018) in stock layers: blanks squares of a channel in training."""
     side = x.shape[1]
     corners = side - size + 1
@@ -51,7 +52,8 @@ def drop_blocks(x: Tensor, rate: float, size: int) -> Tensor:
     )
     dropped = layers.ZeroPadding2D(size - 1)(1 - ops.sign(is_corner))
     kept = 1 - layers.MaxPooling2D(size, strides=1)(dropped)
-    return layers.Multiply()([x, kept / ops.maximum(ops.mean(kept), 1e-3)])
+    scales = kept / ops.maximum(ops.mean(kept), 1e-3)
+    return layers.Multiply(name=f"{name}_{DROP_BLOCKS}")([x, scales])
 
 
 def _input(image_size: int, normalization: str) -> tuple[Tensor, Tensor]:

@@ -59,6 +59,19 @@ def recall_lines(classes: Sequence[Entry], most: int = 12) -> list[str]:
     return [f"Recall by class{part}:", *lines] if classes else []
 
 
+def class_scores(summary: Entry, most: int) -> tuple[str, list[tuple[str, str]]]:
+    """Returns a heading for a transfer's weakest classes, and their names and scores."""
+    scores = sorted(summary["by_class"].items(), key=lambda each: each[1] or 0)
+    part = f", the lowest {most} of {len(scores):,}" if len(scores) > most else ""
+    heading = f"{'IoU' if summary['task'] == 'segmentation' else 'AP50'} by class{part}"
+    return heading, [(name, "absent" if s is None else f"{s:.1%}") for name, s in scores[:most]]
+
+
+def class_score_lines(summary: Entry) -> list[str]:
+    heading, scores = class_scores(summary, 12)
+    return [f"{heading}:", *(f"  {score:>7}  {name!r}" for name, score in scores)]
+
+
 def scored_on(result: Entry) -> str:
     """Says what an evaluation's score is of."""
     if result["protocol"] != "fewshot":

@@ -68,6 +68,7 @@ class ClassifierJudge:
         self._most_logits = min(2000, 2**23 // model.num_classes)
         self._features = Frozen(model.encoder, values["image_size"], values["centre_crop"])
 
+        self.final_share = 0.5
         self.best = Best(model, values["keep_best"])
         self._latest = self._score(self._validation)
         self.before = self._latest.scores(self._latest.best_head())

@@ -27,6 +27,8 @@ _PRETRAINING_RATES = {
 }
 # The SLA paper's SGD, at every batch size.
 _CLASSIFIER_RATES = _PRETRAINING_RATES | {"sgd": Rates(0.1, 0.0, 1e-4)}
+_DENSE_RATES = _PRETRAINING_RATES | {"sgd": Rates(0.16, 0.5, 1e-4), "adamw": Rates(8e-3, 0.5, 0.01)}
+_ZOOMS = {"segmentation": (0.8, 1.4), "detection": (0.8, 1.25), "depth": (1.0, 1.0)}
 # A mirrored digit is another sign, and a small part of one is any digit.
 _FOR_DIGITS = {"flip": 0.0, "crop_area": 0.5, "solarize": 0.0}
 _EVEN_PACE = {"encoder_rate": 1.0, "head_warmup": 0.0}
@@ -149,6 +151,26 @@ def few_shot(values: Values, is_trained: bool) -> dict[str, Any]:
     optimizer = values.get("optimizer", "adamw")
     chosen = classification({**values, "optimizer": optimizer}, is_trained)
     return chosen | {"optimizer": optimizer, "schedule": "cosine", "warmup": 0.02}
+
+
+def dense_network(request: Values, side: int, on_gpu: bool) -> dict[str, Any]:
+    """Returns the sizes for images whose longer side is about `side`."""
+    size = request.get("image_size", min(max(side, 16), 800 if on_gpu else 320))
+    # The cache holds only small squares, by which copies and changes are found.
+    return {"encoder": request["encoder"], "image_size": size, "decoded_side": 64}
+
+
+def dense_batch_size(request: Values, count: int, on_gpu: bool, replicas: int) -> int:
+    """A few images hold many pixels, and short runs gain more from steps than from batches."""
+    usual = (8 * replicas if on_gpu else math.lcm(4, replicas)) * request.get("accumulate", 1)
+    return batch_size({"batch_size": usual, **request}, 0, count, on_gpu, replicas)
+
+
+def dense(values: Values) -> dict[str, Any]:
+    """Returns one recipe for any start, so that starts can be compared."""
+    chosen = {"optimizer": "adamw", "schedule": "cosine", "warmup": 0.03} | _EVEN_PACE
+    rates = _DENSE_RATES[values.get("optimizer", "adamw")]
+    return chosen | {"zoom": _ZOOMS[values["method"]]} | _scaled(rates, values["batch_size"])
 
 
 def length(values: Values, steps_per_epoch: int, on_gpu: bool) -> tuple[int, float]:

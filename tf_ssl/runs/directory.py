@@ -16,7 +16,7 @@ from tf_ssl import storage
 from tf_ssl.errors import UsageError
 
 FORMAT_VERSION = 1
-START_ENCODER = "start.keras"
+START_ENCODER, TRANSFERS = "start.keras", "transfers"
 # Digests of the images whose labels the encoder has been taught: in all, and before the run.
 TRAINED_ON, START_TRAINED_ON = "trained_on.npy", "start_trained_on.npy"
 

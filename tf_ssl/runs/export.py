@@ -18,6 +18,8 @@ import numpy as np
 from tf_ssl import storage
 from tf_ssl.methods import serving
 from tf_ssl.methods.classifier import Classifier
+from tf_ssl.methods.dense import serving as dense_serving
+from tf_ssl.methods.dense.task import Task
 from tf_ssl.runs import directory, finished
 from tf_ssl.runs.finished import Card
 
@@ -33,6 +35,11 @@ def save_own_classifier(model: Classifier, card: Card, run_dir: Path) -> None:
     saved = _save_classifier(model, card, run_dir)
     save_whole(at_size(saved.encoder, saved.image_shape[0]), run_dir / "encoder.keras")
     write_saved_model(predictor(saved, card), card.input, card.class_names, run_dir / "saved_model")
+
+
+def save_dense(model: Task, values: Mapping[str, Any], run_dir: Path) -> None:
+    saved = _saved(model, run_dir / "model.keras")
+    dense_serving.export(saved, run_dir / "saved_model", values["integer_range"])
 
 
 def add_classifier(

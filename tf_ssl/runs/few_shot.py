@@ -80,6 +80,7 @@ class _Judge:
             Frozen(features, size, values["centre_crop"]),
             assembly.augment(values),
         )
+        self.final_share = 0.5
         self.best = Best(model, values["keep_best"])
         self._start = self._score(job.scored)
         self.before = self._score(job.watched) if job.watched and job.parts.test else self._start

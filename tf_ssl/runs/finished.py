@@ -1,12 +1,13 @@
 """Opens finished runs, and the classifiers that they hold. Loads without Keras."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tf_ssl.data.settings import Ranges
 from tf_ssl.errors import UsageError
+from tf_ssl.methods.table import TASKS
 from tf_ssl.runs import directory
 from tf_ssl.settings import Settings, setting
 
@@ -98,7 +99,7 @@ class Kept(NamedTuple):
         return self.folder / directory.TRAINED_ON
 
 
-def open_run(name: str | Path) -> Run:
+def open_run(name: str | Path, or_transfer: bool = False) -> Run:
     path = Path(name).expanduser()
     config, summary = directory.read_config(path), directory.read_summary(path)
     if not (config and summary):
@@ -106,7 +107,32 @@ def open_run(name: str | Path) -> Run:
             f"{path} is not a finished run. Give --run_dir a folder that tf_ssl.train has "
             "completed; the same train command resumes one that was stopped."
         )
+    if not or_transfer:
+        refuse_transfer(path, config)
     return Run(path, config, summary)
+
+
+def open_transfer(name: str) -> Run | None:
+    """Returns the transfer in that folder; or, of a run without a classifier, its only one."""
+    run = open_run(name, or_transfer=True)
+    if run.config["method"] in TASKS:
+        return run
+    if run.classifier_folders():
+        return None
+    ends = sorted(run.path.glob(f"{directory.TRANSFERS}/*/summary.json"))
+    runs = [open_run(each.parent, or_transfer=True) for each in ends]
+    if len(runs := [each for each in runs if not each.config["random_start"]]) > 1:
+        listed = "".join(f"\n  {each.path}" for each in runs)
+        raise UsageError(f"{run.path} has several transfers. Give one as --run_dir:{listed}")
+    return runs[0] if runs else None
+
+
+def refuse_transfer(path: Path, config: Mapping[str, Any]) -> None:
+    if config["method"] in TASKS:
+        raise UsageError(
+            f"{path} holds a {config['method']} model, which tf_ssl.predict and tf_ssl.export "
+            "take. Give the run that its encoder came from."
+        )
 
 
 def open_classifier(run: Run, choice: ClassifierChoice) -> Kept:
@@ -146,6 +172,12 @@ def check_support(values: Mapping[str, Any]) -> None:
     for name in ("classifier", "head", "embedding"):
         if values.get(name):
             raise UsageError(f"--support makes a classifier of its own. Leave out --{name}.")
+
+
+def check_transfer(run: Run, values: Mapping[str, Any], read: Collection[str]) -> None:
+    """Refuses the flags of predict or export that are not `read` for a transfer."""
+    for name in set(values) - {"run_dir", "output", *read}:
+        raise UsageError(f"{run.path} holds a {run.config['method']} model. Leave out --{name}.")
 
 
 def lasting_name(source: str) -> str:

@@ -29,7 +29,7 @@ def prepare(model: Method, plan: Plan, steps: int) -> None:
         optimizer = assembly.optimizer(settings, steps, precision)
         if settings.accumulate > 1:
             optimizer = Accumulate(optimizer, settings.accumulate)
-        model.compile(optimizer, jit_compile=plan.devices.uses_xla)
+        model.compile(optimizer, jit_compile=plan.devices.uses_xla and model.supports_jit)
     model.pace_encoder(settings.encoder_rate, round(settings.head_warmup * steps))
     if plan.values.get("balance", "").endswith("drw"):
         model.balance.reweight_from = round(plan.values["reweight_from"] * steps)
@@ -37,7 +37,7 @@ def prepare(model: Method, plan: Plan, steps: int) -> None:
 
 def fit(model: Method, plan: Plan, batches: int, callbacks: Sequence[Any]) -> None:
     values, images = plan.values, plan.job.train
-    labels = images.labels if model.needs_labels else None
+    labels = images.targets if model.needs_labels else None
     size = values["batch_size"] // values["accumulate"]
     data = Batches(images.windows, len(images), labels, size, episode=model.episode)
     with computing_in(values["precision"], model):

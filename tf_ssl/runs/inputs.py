@@ -9,10 +9,11 @@ import numpy as np
 
 from tf_ssl import storage
 from tf_ssl.data import class_splits, sources
+from tf_ssl.data.dense import annotations
 from tf_ssl.data.listing import Source
 from tf_ssl.data.sampling import Episode
 from tf_ssl.errors import UsageError
-from tf_ssl.methods.table import METHODS
+from tf_ssl.methods.table import METHODS, TASKS
 from tf_ssl.runs import directory
 from tf_ssl.runs.messages import say
 from tf_ssl.runs.request import Request
@@ -26,8 +27,9 @@ Manifest = dict[str, np.ndarray]
 class Listed(NamedTuple):
     data: Source
     labeled: Source | None
-    side: int  # the shorter side of a typical image
+    side: int  # the shorter side of a typical image; for a dense task, the longer
     class_names: list[str] | None = None  # if they are not those of the training images
+    task: str | None = None  # if they are annotated
 
 
 class Inputs(NamedTuple):
@@ -47,15 +49,18 @@ class Inputs(NamedTuple):
                 names = "\0".join(images.names).encode(errors="surrogateescape")
                 manifest[f"{source}.{split}.names"] = np.frombuffer(names, np.uint8)
                 manifest[f"{source}.{split}.labels"] = images.labels
-                manifest[f"{source}.{split}.digests"] = images.digests
+                manifest[f"{source}.{split}.digests"] = images.fingerprints
         return manifest
 
 
 def open_sources(values: Mapping[str, Any]) -> Listed:
+    if (method := values.get("method", RunSettings.method)) in TASKS:
+        data = annotations.open_source(values["data"], method, values)
+        return Listed(data, None, sources.typical_side(data, max), task=method)
     data = sources.open_source(values.get("data", RunSettings.data))
     side = sources.typical_side(data)
-    if METHODS[values.get("method", RunSettings.method)].has_episodes:
-        values = declared_defaults(values["method"]) | dict(values)
+    if METHODS[method].has_episodes:
+        values = declared_defaults(method) | dict(values)
         seed = values.get("split_seed", values["seed"])
         data = class_splits.shared_out(data, values["class_split"], Episode.of(values), seed)
         return Listed(data, None, side, class_splits.class_names(data))
@@ -68,6 +73,8 @@ def open_sources(values: Mapping[str, Any]) -> Listed:
 def read(listed: Listed, side: int, request: Request) -> Inputs:
     """Decodes the images, and refuses them if the run exists and has others."""
     data = sources.decode(listed.data, side, request.values, listed.class_names)
+    if listed.task:
+        data = annotations.annotate(data, listed.task, request.values)
     labeled = listed.labeled and sources.decode(
         listed.labeled, side, request.values | vars(data.ranges)
     )

@@ -18,6 +18,7 @@ class Judge(Protocol):
 
     before: Scores
     best: Best
+    final_share: float  # of the time that it took to start: what the final score will take
 
     def progress(self) -> Scores:
         """Scores the model as it is now, on validation images if there are any."""
@@ -32,11 +33,13 @@ class Judge(Protocol):
 
 
 class Job(Protocol):
-    train: ImageSet
     scored: ImageSet  # at the end; the training images, if there are no labels
     scored_on: str  # in words
     parts: Parts  # of the labelled images
     settled: dict[str, Any]  # settings that the data decided, over the user's
+
+    @property
+    def train(self) -> ImageSet: ...
 
     def defaults(
         self, values: Mapping[str, Any], on_gpu: bool, is_trained: bool

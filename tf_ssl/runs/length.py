@@ -21,7 +21,7 @@ class Length(NamedTuple):
     deadline: float = math.inf  # for the last step
 
 
-def choose_length(plan: Plan, began: float, scoring_seconds: float) -> Length:
+def choose_length(plan: Plan, began: float, scoring_seconds: float, final_share: float) -> Length:
     """`scoring_seconds` is how long the judge took to start."""
     values = plan.values
     if "steps" in values:
@@ -35,9 +35,9 @@ def choose_length(plan: Plan, began: float, scoring_seconds: float) -> Length:
         began = time.monotonic()
 
     pace = fitting.measure_pace(plan, minutes)
-    # The judge has scored about twice so far. Exporting takes about half as long as starting.
-    per_score = scoring_seconds / 2
-    deadline = began + 60 * minutes - per_score - pace.seconds_to_start / 2 - _SECONDS_TO_REPORT
+    per_score, final_score = (1 - final_share) * scoring_seconds, final_share * scoring_seconds
+    # Exporting takes about half as long as starting.
+    deadline = began + 60 * minutes - final_score - pace.seconds_to_start / 2 - _SECONDS_TO_REPORT
     seconds = deadline - time.monotonic()
     evaluations = min(
         values["evaluations"], 1 + max(int(_MOST_FOR_SCORING * seconds / per_score), 0)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from tqdm import tqdm
 
 _SKIPPED_SHOWN = 100
-_PLAIN_NUMBERS = {"spread": "{:.3f}", "rank": "{:.1f}"}
+_PLAIN_NUMBERS = {"spread": "{:.3f}", "rank": "{:.1f}", "rel": "{:.3f}", "rms": "{:.3f}"}
 
 
 def say(message: str) -> None:

@@ -24,13 +24,15 @@ def describe(summary: Mapping[str, Any], run_dir: Path) -> str:
         for name in after
     ]
     lines += wording.recall_lines(summary.get("classes", []))
+    lines += wording.class_score_lines(summary) if summary.get("by_class") else []
     lines += remarks(summary)
-    lines.append(f"Saved encoder.keras, saved_model/ and report.html in {run_dir}")
+    model = "model.keras" if "task" in summary else "encoder.keras"
+    lines.append(f"Saved {model}, saved_model/ and report.html in {run_dir}")
     return "\n".join([*lines, f"Verdict: {verdict_text(summary)}"])
 
 
 def verdict_text(summary: Mapping[str, Any]) -> str:
-    if summary["weights_of_step"] == 0 < summary["steps"]:
+    if summary["weights_of_step"] == 0 < summary["steps"] and "task" not in summary:
         return f"{summary['verdict']}. Nothing beat the starting encoder, so that one is kept."
     return f"{summary['verdict']}. {_ADVICE[summary['verdict']]}"
 
@@ -51,6 +53,12 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
     if summary.get("balance", "none") != "none" and summary["verdict"] == verdict.NO_GAIN:
         fewest = min(each["images"] for each in summary["classes"] if each["images"])
         lines += [f"A class is scored on {fewest} images, too few to prove a gain."] * (fewest < 10)
+    if blind := summary.get("blind"):
+        guess = "mean depth" if summary["task"] == "depth" else "commonest class"
+        lines.append(
+            f"The training images' {guess} at each place, whatever the image shows, has a "
+            f"{summary['metric']} of {blind[summary['metric']]:.1%}. The verdict asks for more."
+        )
     if "one_shot" in after:
         lines.append("To classify new classes, give tf_ssl.predict a few examples as --support.")
     if "ag" in after:

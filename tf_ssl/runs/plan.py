@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from tf_ssl.data.listing import digest
 from tf_ssl.errors import UsageError
 from tf_ssl.methods import workers
-from tf_ssl.methods.table import METHODS
+from tf_ssl.methods.table import ENTRIES, Entry
 from tf_ssl.networks import catalog
 from tf_ssl.runs import defaults, devices, inputs, starts
 from tf_ssl.runs.classification import Classification
+from tf_ssl.runs.dense.job import Dense
 from tf_ssl.runs.few_shot import FewShot
 from tf_ssl.runs.job import Job
 from tf_ssl.runs.messages import report_left_out, report_skipped, report_unknown, say
@@ -45,46 +46,34 @@ class Plan(NamedTuple):
 def make(request: Request, listed: inputs.Listed, hardware: devices.Devices) -> Plan:
     given = request.values
     method = given.get("method", RunSettings.method)
-    declared = declared_defaults(method)
-    settled = defaults.network(
-        given, listed.side, listed.data.splits["train"].size, hardware.on_gpu
-    )
-    needs_labels = METHODS[method].needs_labels
-    sizes = ("image_size",) if needs_labels else ("image_size", "view_size")
-    start = starts.inspect(settled["encoder"])
-    fixed_size = settled["image_size"] if settled["encoder"] in catalog.FLATTENING else start.size
-    settled |= _sizes_fixed_by(settled["encoder"], fixed_size, given, sizes)
-    settled["keep_best"] = given.get("keep_best", start.is_trained and not needs_labels)
+    entry, declared = ENTRIES[method], declared_defaults(method)
+    settled, is_trained = _network(given, entry, listed, hardware.on_gpu)
+    settled["keep_best"] = given.get("keep_best", is_trained and not entry.needs_labels)
     settled["run_dir"] = str(request.run_dir)
     settled["split_seed"] = given.get("split_seed", given.get("seed", declared["seed"]))
     values = declared | given | settled
     if values["precision"] == "auto":
         settled["precision"] = hardware.fastest_precision
 
-    side = given.get("decoded_side") or defaults.stored_side(settled["image_size"], listed.side)
-    read = inputs.read(listed, side, request)
-    job: Job
-    if has_episodes := METHODS[method].has_episodes:
-        job = FewShot(read.data, values)
-    else:
-        job = Classification(read.data, values) if needs_labels else Pretraining(*read, values)
+    read = inputs.read(listed, settled["decoded_side"], request)
+    job = _job(entry, read, values)
     inputs.check_trained_on(job.train.rows, request)
-    settled |= {"decoded_side": side} | vars(read.data.ranges) | job.settled
+    settled |= vars(read.data.ranges) | job.settled
 
-    if has_episodes:
-        settled["batch_size"] = defaults.episodes_batch_size(
-            values, hardware.on_gpu, hardware.replicas
-        )
+    machine = hardware.on_gpu, hardware.replicas
+    if entry.has_episodes:
+        settled["batch_size"] = defaults.episodes_batch_size(values, *machine)
+    elif entry.is_dense:
+        settled["batch_size"] = defaults.dense_batch_size(given, len(job.train), *machine)
     else:
-        settled["batch_size"] = defaults.batch_size(
-            given, settled["image_size"], len(job.train), hardware.on_gpu, hardware.replicas
-        )
+        size = settled["image_size"]
+        settled["batch_size"] = defaults.batch_size(given, size, len(job.train), *machine)
     if settled["batch_size"] < given.get("batch_size", 0):
         say(f"With {len(job.train)} images to train on, the batch is {settled['batch_size']}.")
     chosen = job.defaults(
         {"data": values["data"], "method": method, **given, **settled},
         hardware.on_gpu,
-        start.is_trained,
+        is_trained,
     )
     chosen = {name: value for name, value in chosen.items() if name in names_read_by(method)}
     plan = Plan(request, declared | chosen | given | settled, hardware, read, job)
@@ -97,10 +86,33 @@ def make(request: Request, listed: inputs.Listed, hardware: devices.Devices) -> 
     return plan
 
 
+def _network(
+    given: Mapping[str, Any], entry: Entry, listed: inputs.Listed, on_gpu: bool
+) -> tuple[dict[str, Any], bool]:
+    """Returns the encoder with the sizes of its images, and whether it is trained."""
+    if entry.is_dense:  # a backbone takes any size, and one recipe serves every start
+        return defaults.dense_network(given, listed.side, on_gpu), False
+    settled = defaults.network(given, listed.side, listed.data.splits["train"].size, on_gpu)
+    sizes = ("image_size",) if entry.needs_labels else ("image_size", "view_size")
+    start = starts.inspect(settled["encoder"])
+    fixed_size = settled["image_size"] if settled["encoder"] in catalog.FLATTENING else start.size
+    settled |= _sizes_fixed_by(settled["encoder"], fixed_size, given, sizes)
+    side = given.get("decoded_side") or defaults.stored_side(settled["image_size"], listed.side)
+    return settled | {"decoded_side": side}, start.is_trained
+
+
+def _job(entry: Entry, read: inputs.Inputs, values: Mapping[str, Any]) -> Job:
+    if entry.is_dense:
+        return Dense(read.data, values)
+    if entry.has_episodes:
+        return FewShot(read.data, values)
+    return Classification(read.data, values) if entry.needs_labels else Pretraining(*read, values)
+
+
 def _check_workers_agree(plan: Plan) -> None:
     lasting = {name: value for name, value in plan.values.items() if name not in _MAY_DIFFER}
     parts = {
-        "training images": plan.job.train.digests.tobytes() + plan.job.train.labels.tobytes(),
+        "training images": plan.job.train.fingerprints.tobytes() + plan.job.train.labels.tobytes(),
         "settings": ascii(sorted(lasting.items())).encode(),
     }
     for name, content in parts.items():

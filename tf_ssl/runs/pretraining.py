@@ -107,6 +107,7 @@ class _Judge:
         self.before = self._latest = (
             self._start if self._watched is self._final else self._watched()
         )
+        self.final_share = 0.5
         self.best = Best(model.encoder, values["keep_best"])
         self._note_if_best()
         sample = job.train.sample(256, values["seed"])

@@ -1,7 +1,6 @@
 """Writes `report.html` from what a run directory holds."""
 
 import json
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -67,4 +66,4 @@ def _command(config: Mapping[str, Any]) -> str:
     flags = {"method": config["method"], **config["requested"]}
     flags = {name: value for name, value in flags.items() if name not in left_out}
     flags |= {"steps": config["steps"], "evaluations": config["evaluations"]}
-    return shlex.join(["python", "-m", "tf_ssl.train", *settings.as_flags(flags)])
+    return settings.command(flags)

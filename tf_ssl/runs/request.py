@@ -1,16 +1,16 @@
 """What a user asked for: a new run, or more of one that exists. Loads without TensorFlow."""
 
 import re
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tf_ssl.data.settings import IN_A_TABLE, Ranges
 from tf_ssl.errors import UsageError
+from tf_ssl.methods.table import TASKS
 from tf_ssl.networks import catalog
 from tf_ssl.runs import directory, settings
-from tf_ssl.runs.finished import lasting_name
+from tf_ssl.runs.finished import lasting_name, refuse_transfer
 from tf_ssl.runs.settings import RunSettings
 
 # They say where and how a run is carried out, so they can change while it stays the same run.
@@ -42,24 +42,29 @@ class Request(NamedTuple):
     def refusal(self, difference: str) -> UsageError:
         """Says that the run cannot go on as asked, and gives the command that can."""
         earlier = self.config["requested"] if self.config else {}
+        refused = (
+            f"{self.run_dir} holds a run, and {difference}. Undo that, or choose a new --run_dir."
+        )
+        if earlier.get("method") in TASKS:
+            return UsageError(refused)
         flags = settings.without_overridden(earlier | self.given, typed=self.given)
         flags = {name: value for name, value in flags.items() if name not in _SET_BY_AN_ENCODER}
         flags |= {"encoder": self.run_dir, "run_dir": f"{self.run_dir.resolve()}-more"}
         return UsageError(
-            f"{self.run_dir} holds a run, and {difference}. Undo that, or choose a new --run_dir. "
-            "For more images or more training, start a new run from this one's encoder:\n  "
-            + shlex.join(["python", "-m", "tf_ssl.train", *settings.as_flags(flags)])
+            f"{refused} For more images or more training, start a new run from this one's "
+            f"encoder:\n  {settings.command(flags)}"
         )
+
+
+def default_path(given: Mapping[str, Any]) -> Path:
+    lasting = {name: value for name, value in given.items() if name not in CIRCUMSTANCES}
+    flags = {"method": RunSettings.method, "data": RunSettings.data} | absolute(lasting)
+    return directory.default_path(flags["method"], flags["data"], flags)
 
 
 def make(given: Mapping[str, Any]) -> Request:
     """Refuses what is wrong with the flags, or differs from the run that they lead to."""
-    if "run_dir" in given:
-        run_dir = Path(given["run_dir"]).expanduser()
-    else:
-        lasting = {name: value for name, value in given.items() if name not in CIRCUMSTANCES}
-        flags = {"method": RunSettings.method, "data": RunSettings.data} | absolute(lasting)
-        run_dir = directory.default_path(flags["method"], flags["data"], flags)
+    run_dir = Path(given["run_dir"]).expanduser() if "run_dir" in given else default_path(given)
     request = Request(dict(given), run_dir, directory.read_config(run_dir))
     if request.config is None:
         settings.check_request({name: request.values[name] for name in given})
@@ -113,6 +118,8 @@ def with_encoder_file(given: Mapping[str, Any]) -> dict[str, Any]:
 def _check_encoder(encoder: str) -> None:
     path = Path(encoder)
     is_of_a_run = path.name == "encoder.keras" and directory.read_config(path.parent)
+    if is_of_a_run:
+        refuse_transfer(path.parent, is_of_a_run)
     if encoder.endswith(".keras") and not (path.is_file() or is_of_a_run):
         raise UsageError(
             f"{encoder} does not exist. Give --encoder a run, a .keras file or a name."

@@ -3,15 +3,17 @@
 import dataclasses
 import itertools
 import re
+import shlex
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tf_ssl.augment import transform_sets
-from tf_ssl.augment.settings import AugmentSettings, ViewSettings
+from tf_ssl.augment.settings import AugmentSettings, ViewSettings, WindowSettings
 from tf_ssl.data import class_splits
+from tf_ssl.data.dense.settings import AnnotationSettings, DepthMapSettings, MaskSettings
 from tf_ssl.data.settings import DIGITS, CacheSettings, Ranges
 from tf_ssl.errors import UsageError
-from tf_ssl.methods.table import METHODS
+from tf_ssl.methods.table import ENTRIES, METHODS, TASKS
 from tf_ssl.networks import catalog
 from tf_ssl.settings import Settings, setting
 
@@ -20,7 +22,7 @@ LENGTHS = ("steps", "epochs", "minutes")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings(Settings):
-    """Data, network and length."""
+    """Data and network."""
 
     method: str = setting("How to learn.", "byol", choices=METHODS)
     data: str = setting(
@@ -36,13 +38,35 @@ class RunSettings(Settings):
         f"keras:NAME from keras.applications. New: one of {catalog.NAMES}."
     )
     image_size: int = setting("Side of the encoder's input, in pixels.", low=4, high=4096)
-    normalization: str = setting(
-        "Of a named encoder's input: by ImageNet's channel statistics, or to -1..1.",
-        "imagenet", choices=catalog.NORMALIZATIONS,
-    )  # fmt: skip
     centre_crop: float = setting(
         "Share of the shorter side that scoring and the SavedModel look at; 0.875 for ImageNet.",
         1.0, low=0.1, high=1,
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DenseSettings(Settings):
+    """Data and network."""
+
+    data: str = setting(
+        "A folder with masks/ or depth/ beside images/, Pascal VOC's folders, or images with COCO "
+        "JSON; or tfds:nyu_depth_v2."
+    )
+    encoder: str = setting(f"In place of a run: {catalog.STOCK}, or any that tf_ssl.train takes.")
+    image_size: int = setting(
+        "The longer side that images are brought to. Raise it for small objects.", low=16, high=4096
+    )
+    freeze: bool = setting("Train the head alone.", False)
+    random_start: bool = setting("Forget what the encoder has learned, for comparison.", False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CourseSettings(Settings):
+    """The course of the run."""
+
+    normalization: str = setting(
+        "Of a named encoder's input: by ImageNet's channel statistics, or to -1..1.",
+        "imagenet", choices=catalog.NORMALIZATIONS,
     )  # fmt: skip
     batch_size: int = setting("Images per step, over all devices together.", low=2)
     steps: int = setting("Length of the run, in optimizer steps.", low=1)
@@ -53,7 +77,7 @@ class RunSettings(Settings):
     )  # fmt: skip
     held_out: float = setting(
         "Share of each class kept out of training, for scoring, when the data has no split for "
-        "that: 0.2, or 0.1 for classifiers, and at most 5,000 images.",
+        "that: 0.2 without labels, 0.1 with them, and at most 5,000 images.",
         low=0.001, high=0.9,
     )  # fmt: skip
     group_by: str = setting(
@@ -176,10 +200,20 @@ class PretrainingSettings(Settings):
     )  # fmt: skip
 
 
+_ANNOTATIONS: dict[str, list[type[Settings]]] = {
+    "segmentation": [AnnotationSettings, MaskSettings],
+    "detection": [AnnotationSettings],
+    "depth": [AnnotationSettings, DepthMapSettings],
+}
+
+
 def groups_of(method: str) -> list[type[Settings]]:
     """Returns the groups of settings that `method` reads."""
-    entry = METHODS[method]
-    shared: list[type[Settings]] = [RunSettings, OptimizerSettings, ViewSettings]
+    entry = ENTRIES[method]
+    if entry.is_dense:
+        own = [WindowSettings, Ranges, CacheSettings, *_ANNOTATIONS[method], entry.settings]
+        return [DenseSettings, CourseSettings, OptimizerSettings, *own]
+    shared: list[type[Settings]] = [RunSettings, CourseSettings, OptimizerSettings, ViewSettings]
     shared += [Ranges, CacheSettings]
     if entry.has_episodes:
         return [*shared, ClassSplitSettings, AugmentSettings, entry.settings]
@@ -188,15 +222,15 @@ def groups_of(method: str) -> list[type[Settings]]:
     return [*shared, PretrainingSettings, entry.settings]
 
 
-def all_groups() -> list[type[Settings]]:
-    groups = [group for method in METHODS for group in groups_of(method)]
+def all_groups(methods: Collection[str] = METHODS) -> list[type[Settings]]:
+    groups = [group for method in methods for group in groups_of(method)]
     # A group follows those that it extends, so that help lists each flag under its widest use.
     return sorted(dict.fromkeys(groups), key=lambda group: len(group.__mro__))
 
 
 def names_read_by(method: str) -> set[str]:
     names = {field.name for group in groups_of(method) for field in dataclasses.fields(group)}
-    return names - {"held_out"} if METHODS[method].has_episodes else names
+    return (names - {"held_out"} if ENTRIES[method].has_episodes else names) | {"method", "run_dir"}
 
 
 def declared_defaults(method: str) -> dict[str, Any]:
@@ -214,9 +248,9 @@ def _unread(request: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
     for name, other in itertools.permutations([name for name in LENGTHS if name in request], 2):
         yield name, other, f"--{name} and --{other} both set the length. Give only one."
 
-    is_classifier = METHODS[method].needs_labels
+    is_classifier = ENTRIES[method].needs_labels and method not in TASKS
     dependants = []
-    is_sla_recipe = is_classifier and not METHODS[method].has_episodes
+    is_sla_recipe = is_classifier and not ENTRIES[method].has_episodes
     if request.get("schedule", "drops" if is_sla_recipe else "cosine") != "drops":
         dependants.append((["drops", "drop_factors"], "schedule", "=drops"))
     if request.get("optimizer", "sgd" if is_sla_recipe else "adamw") != "sgd":
@@ -253,6 +287,9 @@ def check_request(request: Mapping[str, Any]) -> None:
             raise UsageError(f"{request['encoder']} needs an --image_size of 16 or more.")
     elif "encoder" in request and not catalog.has_weights(request["encoder"]):
         catalog.architecture(request["encoder"])
+    if len(request.get("anchors", ())) % 2:
+        raise UsageError("--anchors takes a width and a height for each, so an even number.")
+    WindowSettings.pick({"zoom": request.get("zoom", (1, 1))})
     Ranges.pick(request)
 
 
@@ -261,3 +298,11 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
         f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
         for name, value in values.items()
     ]
+
+
+def command(values: Mapping[str, Any]) -> str:
+    """Returns the command line that starts a run with these settings."""
+    if values.get("method") not in TASKS:
+        return shlex.join(["python", "-m", "tf_ssl.train", *as_flags(values)])
+    renamed = {{"method": "task", "run_dir": "output"}.get(k, k): v for k, v in values.items()}
+    return shlex.join(["python", "-m", "tf_ssl.transfer", *as_flags(renamed)])

@@ -13,7 +13,7 @@ from tf_ssl.evaluation.features import Frozen
 from tf_ssl.methods import workers
 from tf_ssl.methods.checkpointing import Checkpointing
 from tf_ssl.methods.method import Method
-from tf_ssl.methods.table import METHODS
+from tf_ssl.methods.table import ENTRIES, TASKS
 from tf_ssl.networks import catalog
 from tf_ssl.report import pictures
 from tf_ssl.runs import (
@@ -48,13 +48,13 @@ def train(plan: Plan, began: float) -> dict[str, Any]:
 def _train(plan: Plan, began: float) -> dict[str, Any]:
     values, is_chief = plan.values, workers.is_chief(plan.devices.strategy)
     model = fitting.new_model(plan)
-    if model.encoder.weights and not model.encoder.trainable_weights:
+    if model.encoder.weights and not (model.encoder.trainable_weights or values.get("freeze")):
         say("The encoder was saved with trainable=False, so only the heads will learn.")
     judging_began = time.monotonic()
     judge = plan.job.judge(model, values)
-    embeddings = _embeddings_to_show(model, plan)
+    embeddings = None if values["method"] in TASKS else _embeddings_to_show(model, plan)
 
-    length = choose_length(plan, began, time.monotonic() - judging_began)
+    length = choose_length(plan, began, time.monotonic() - judging_began, judge.final_share)
     estimate = f", about {duration_text(length.seconds)} to go" if length.seconds else ""
     epochs = length.steps / plan.steps_per_epoch
     say(f"Length:    {length.steps:,} steps, {epochs:,.1f} epochs{estimate}")
@@ -105,7 +105,8 @@ def _train(plan: Plan, began: float) -> dict[str, Any]:
     }
     if is_chief:
         judge.export(plan.run_dir)
-        reporting.keep_pictures(plan.run_dir, "run", judge.pictures() | embeddings.pictures())
+        shown = judge.pictures() | (embeddings.pictures() if embeddings else {})
+        reporting.keep_pictures(plan.run_dir, "run", shown)
         summary |= {"seconds": time.monotonic() - began, "skipped": plan.skipped}
         reporting.write(plan.run_dir, summary)
         directory.finish(plan.run_dir, summary)
@@ -127,7 +128,7 @@ def _write_what_is_missing(plan: Plan, length: Length) -> None:
         requested, names = request.absolute(plan.request.given), plan.inputs.data.class_names
         directory.write_config(plan.run_dir, request.absolute(settings), requested, names)
     inputs.record(plan.inputs, plan.job.train.rows, plan.request)
-    own = plan.job.train[: None if METHODS[plan.values["method"]].needs_labels else 0]
+    own = plan.job.train[: None if ENTRIES[plan.values["method"]].needs_labels else 0]
     inputs.record_taught(inputs.taught(plan.values["encoder"]), own.digests, plan.run_dir)
     start = plan.run_dir / directory.START_ENCODER
     if catalog.has_weights(plan.values["encoder"]) and not start.exists():

@@ -1,0 +1,314 @@
+import json
+import shutil
+
+import numpy as np
+import png
+import pytest
+import tensorflow_datasets as tfds
+from PIL import Image
+from scenes import HEIGHT, NAMES, WIDTH, coco_json, put, scene, voc_xml, write_scenes
+
+from tf_ssl.data import sources
+from tf_ssl.data.dense import annotations
+from tf_ssl.data.dense.targets import IGNORED
+from tf_ssl.errors import UsageError
+from tf_ssl.runs.dense.job import Dense
+
+TASKS = ("segmentation", "depth", "detection")
+# What stores an upright picture so that this orientation shows it upright again.
+STORING = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+STORING |= {6: "ROTATE_90", 7: "TRANSVERSE", 8: "ROTATE_270"}
+
+
+def read(folder, task, **values):
+    source = annotations.open_source(str(folder), task, values)
+    return annotations.annotate(sources.decode(source, 16, {"cache_gb": 0}), task, values)
+
+
+def truths(data, split="train"):
+    images = data.splits[split]
+    stems = (name.rpartition("/")[2].partition(".")[0] for name in images.names)
+    return {
+        int(stem): images.examples.truth(row) for stem, row in zip(stems, images.rows, strict=True)
+    }
+
+
+def assert_are_the_scenes(data, task, split, seeds):
+    found = truths(data, split)
+    assert sorted(found) == list(seeds)
+    for seed, truth in found.items():
+        _, mask, depth, boxes = scene(seed)
+        expected = {"segmentation": mask, "depth": depth / 1000, "detection": boxes}[task]
+        np.testing.assert_allclose(truth[:, :5] if task == "detection" else truth, expected)
+
+
+def reasons(data):
+    return {each["path"].rpartition("/")[2]: each["reason"] for each in data.skipped}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_scenes(tmp_path / "data", range(8))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_splits_are_found_above_or_below_the_kinds_of_files(task, tmp_path):
+    for split, seeds in (("train", range(3)), ("valid", range(3, 5))):
+        for kind in write_scenes(tmp_path / "above" / split, seeds).iterdir():
+            shutil.copytree(kind, tmp_path / "below" / kind.name / split)
+    for layout in ("above", "below"):
+        data = read(tmp_path / layout, task)
+        assert_are_the_scenes(data, task, "train", range(3))
+        assert_are_the_scenes(data, task, "val", range(3, 5))
+        unlabelled = sources.decode(sources.open_source(str(tmp_path / layout)), 8, {})
+        assert (len(unlabelled.splits["train"]), unlabelled.class_names) == (3, [])
+
+
+def test_other_names_of_splits_and_a_test_list_alone_keep_test_images_out(tmp_path):
+    write_scenes(tmp_path / "a" / "training_set", range(3))
+    write_scenes(tmp_path / "a" / "test_set", [3])
+    listed = put(write_scenes(tmp_path / "b", range(4)) / "ImageSets/Main/test.txt", "3.png")
+    for root in "ab":
+        assert_are_the_scenes(read(tmp_path / root, "depth"), "depth", "train", range(3))
+    listed.write_text("3", "utf-16")
+    with pytest.raises(UsageError, match=r"test\.txt names none"):
+        read(tmp_path / "b", "depth")
+
+
+def parts_of(folder, task):
+    values = {"method": task, "group_by": "auto", "split_seed": 0, "keep_best": False}
+    return Dense(read(folder, task), values | {"image_size": WIDTH}).parts
+
+
+def test_sequences_are_held_out_whole_but_folders_of_classes_are_not(tmp_path):
+    for seed in range(24):
+        write_scenes(tmp_path / "videos" / "all" / f"take{seed % 6}", [seed])
+        image, *_, boxes = scene(seed)
+        put(path := tmp_path / "pets" / f"kind{seed % 2}" / f"{seed}.png", image)
+        put(path.with_suffix(".xml"), voc_xml([box for box in boxes if box[4] == seed % 2]))
+    held = parts_of(tmp_path / "videos", "depth").validation
+    assert (len(held), len({name.split("/")[1] for name in held.names})) == (4, 1)
+    assert len(parts_of(tmp_path / "pets", "detection").train) == 22
+
+
+def test_a_frame_that_differs_in_a_small_object_is_no_copy(tmp_path):
+    write_scenes(tmp_path / "train", range(3))
+    write_scenes(tmp_path / "test", range(2))
+    image, mask, *_ = scene(0)
+    image[0, 0], mask[0, 0] = 0, 1
+    put(tmp_path / "test" / "images" / "0.png", image)
+    put(tmp_path / "test" / "masks" / "0.png", mask)
+    assert list(parts_of(tmp_path, "segmentation").test.names) == ["test/images/0.png"]
+
+
+@pytest.mark.parametrize("task", ["segmentation", "detection"])
+def test_pascal_voc_follows_its_lists(task, tmp_path):
+    voc = write_scenes(tmp_path / "VOCdevkit" / "VOC2007", range(6))
+    for old, new in {
+        "images": "JPEGImages",
+        "masks": "SegmentationClass",
+        "depth": "SegmentationObject",
+    }.items():
+        (voc / old).rename(voc / new)
+    lists = voc / "ImageSets" / ("Main" if task == "detection" else "Segmentation")
+    for name, text in {
+        "train": "\ufeff0\r\n1\r\n",
+        "val": "2\n",
+        "test": "3 \n4\nlost\n\n",
+    }.items():
+        put(lists / f"{name}.txt", text)
+    put(lists / "cat_train.txt", "5 -1\n")
+    data = read(tmp_path, task)
+    for split, seeds in {"train": [0, 1], "val": [2], "test": [3, 4]}.items():
+        assert_are_the_scenes(data, task, split, seeds)
+    assert list(reasons(data)) == ["lost"]
+    assert sorted(truths(read(voc, task, trainval=True))) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "names", [("{}2017", "annotations/instances_{}2017.json"), ("{}", "{}/_annotations.coco.json")]
+)
+def test_coco_files_are_read_with_their_splits(names, tmp_path):
+    for split, seeds in (("train", range(3)), ("val", range(2, 5))):
+        for seed in seeds:
+            put(tmp_path / names[0].format(split) / f"{seed}.png", scene(seed)[0])
+        put(tmp_path / names[1].format(split), coco_json(seeds, prefix="C:\\photos\\"))
+    put(tmp_path / "about.json", "[1]")
+    put(tmp_path / "about.xml", "<a/>")
+    data = read(tmp_path, "detection")
+    assert data.class_names == NAMES
+    assert_are_the_scenes(data, "detection", "train", range(3))
+    assert_are_the_scenes(data, "detection", "val", range(2, 5))
+
+
+def test_coco_crowds_strays_and_paths_that_lead_outside(folder):
+    shutil.rmtree(folder / "annotations")
+    outside = put(folder.parent / "outside.png", scene(9)[0])
+    content = json.loads(coco_json(range(8)))
+    content["images"][6]["file_name"], content["images"][7]["file_name"] = (
+        "../outside.png",
+        str(outside),
+    )
+    content["annotations"][0]["iscrowd"], content["annotations"][2]["category_id"] = 1, 99
+    put(folder / "boxes.json", json.dumps(content))
+    data = read(folder, "detection")
+    assert sorted(truths(data)) == list(range(6))
+    assert "without a class" in reasons(data)["boxes.json: 1.png"]
+    assert data.splits["train"].on_canvas(WIDTH).targets(np.array([0]))[0, 0, 4] == IGNORED
+    put(folder / "boxes.json", json.dumps(content)[:-5])
+    with pytest.raises(UsageError, match=r"boxes\.json"):
+        read(folder, "detection")
+
+
+@pytest.mark.parametrize(
+    "form", ["palette", "palette of 2 bits", "gray of 2 bits", "16 bits", "RGB", "tiff"]
+)
+def test_a_mask_has_the_same_classes_however_it_is_saved(form, folder):
+    mask, path = scene(0)[1], folder / "masks" / "0.png"
+    image = Image.fromarray(mask)
+    if form.startswith("palette"):
+        image.putpalette([200, 0, 0, 0, 0, 0, 9, 99, 9])
+        put(path, image, bits=2 if "2" in form else 8, transparency=0)
+    elif form == "gray of 2 bits":
+        png.from_array(mask.tolist(), "L;2").save(path)
+    elif form == "tiff":
+        put(path.rename(path.with_suffix(".tif")), image)
+    else:
+        put(path, image.convert("RGB") if form == "RGB" else mask.astype(np.uint16))
+    assert_are_the_scenes(read(folder, "segmentation"), "segmentation", "train", range(8))
+
+
+def test_unusable_masks_and_depth_maps_are_named(folder):
+    for kind in ("masks", "depth"):
+        (folder / kind / "0.png").unlink()
+        put(folder / kind / "1.png", np.ones((HEIGHT, 40), np.uint16))
+    put(folder / "masks" / "2.png", scene(2)[0])
+    put((folder / "masks" / "3.png").rename(folder / "masks" / "3.jpg"), scene(3)[1])
+    put(folder / "depth" / "2.png", np.uint16([[0, 65535] * (WIDTH // 2)] * HEIGHT))
+    put(folder / "depth" / "3.png", scene(3)[1])
+    for task, own in (("segmentation", ["colours", "JPEG"]), ("depth", ["no pixel", "8 bits"])):
+        data = read(folder, task)
+        assert_are_the_scenes(data, task, "train", range(4, 8))
+        for reason, part in zip(
+            reasons(data).values(), ["no annotation", "40 x 32", *own], strict=True
+        ):
+            assert part in reason
+    for seed in (4, 5):
+        (folder / "masks" / f"{seed}.png").unlink()
+    with pytest.raises(UsageError, match=r"6 of the 8 train images .*0\.png"):
+        read(folder, "segmentation")
+
+
+def test_a_label_out_of_range_is_refused_by_path_unless_it_is_ignored(folder):
+    mask = scene(5)[1]
+    mask[0, 0] = 40
+    put(folder / "masks" / "5.png", mask)
+    for values in ({}, {"classes": "3"}, {"classes": "sky,red,green"}):
+        with pytest.raises(UsageError, match=r"masks/5\.png holds the label 40"):
+            read(folder, "segmentation", **values)
+    data = read(folder, "segmentation", ignore_label=40, classes="sky, red, green")
+    assert (data.class_names, truths(data)[5][0, 0]) == (["sky", "red", "green"], -1)
+
+
+@pytest.mark.parametrize("shades", [(0, 255, 255), (0, 128, 255)])
+def test_masks_in_shades_need_a_word_on_their_white(shades, folder):
+    for seed in range(8):
+        put(folder / "masks" / f"{seed}.png", np.uint8(shades)[scene(seed)[1]])
+    with pytest.raises(UsageError, match="--ignore_label=-1"):
+        read(folder, "segmentation")
+    assert read(folder, "segmentation", ignore_label=-1).class_names == [
+        *map(str, dict.fromkeys(shades))
+    ]
+
+
+def test_stray_boxes_are_listed_and_their_images_kept(folder):
+    strays = [(9, 9, 10, 10, 0), (20, 5, 8, 9, 1), (60, 0, 70, 9, 1)]  # a click, inverted, outside
+    put(folder / "annotations" / "0.xml", voc_xml(scene(0)[3] + strays))
+    put(folder / "annotations" / "1.xml", voc_xml([]))
+    put(folder / "annotations" / "2.xml", voc_xml([(-4, 3, 60, 9, 0)], size=(0, 0)))
+    put(folder / "annotations" / "3.xml", voc_xml(scene(3)[3], size=(96, 64)))
+    data = read(folder, "detection")
+    found = truths(data)
+    assert (len(found[0]), len(found[1]), found[2][0, :4].tolist()) == (2, 0, [0, 3, WIDTH, 9])
+    assert list(reasons(data)) == ["0.xml", "3.xml"]
+    assert (reasons(data)["0.xml"].count("box"), 3 in found) == (3, False)
+
+
+@pytest.mark.parametrize("entity", ['"aaaa"', 'SYSTEM "secret.txt"'])
+def test_entities_are_never_expanded(entity, folder, monkeypatch):
+    monkeypatch.chdir(put(folder / "annotations" / "secret.txt", "secret").parent)
+    text = voc_xml(scene(0)[3]).replace(NAMES[1], "&e;")
+    put(folder / "annotations" / "0.xml", f"<!DOCTYPE annotation [<!ENTITY e {entity}>]>{text}")
+    data = read(folder, "detection")
+    assert (data.class_names, "entities" in reasons(data)["0.xml"]) == (NAMES, True)
+
+
+@pytest.mark.parametrize("frame", ["upright", "stored", "own EXIF"])
+def test_annotations_stay_aligned_under_every_orientation(frame, folder):
+    for seed, (orientation, storing) in enumerate(STORING.items()):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        image, mask, depth = (
+            Image.fromarray(x).transpose(Image.Transpose[storing]) for x in scene(seed)[:3]
+        )
+        put(folder / "images" / f"{seed}.png", image, exif=exif)
+        if frame != "upright":
+            options = {"exif": exif} if frame == "own EXIF" else {}
+            put(folder / "masks" / f"{seed}.png", mask, **options)
+            put(folder / "depth" / f"{seed}.png", depth, **options)
+            places = {row[4]: np.nonzero(np.array(mask) == row[4] + 1) for row in scene(seed)[3]}
+            boxes = [
+                (x.min(), y.min(), x.max() + 1, y.max() + 1, c) for c, (y, x) in places.items()
+            ]
+            put(folder / "annotations" / f"{seed}.xml", voc_xml(boxes, mask.size))
+    for task in TASKS:
+        data = read(folder, task)
+        assert_are_the_scenes(data, task, "train", range(8))
+    assert f"for the {frame.replace('own EXIF', 'stored')} image" in data.notes[-1]
+    shown = data.splits["train"].on_canvas(WIDTH).windows(np.arange(8), np.zeros(8))
+    np.testing.assert_array_equal(shown, [scene(seed)[0] for seed in range(8)])
+
+
+def test_images_of_other_shapes_share_a_canvas_whose_rest_does_not_count(folder):
+    for kind, content in zip(("images", "masks"), scene(0), strict=False):
+        put(folder / kind / "0.png", content.swapaxes(0, 1).repeat(2, 0).repeat(2, 1))
+    masks = read(folder, "segmentation").splits["train"].on_canvas(WIDTH).targets(np.arange(2))
+    np.testing.assert_array_equal(masks[0, :, :HEIGHT], scene(0)[1].T)
+    np.testing.assert_array_equal(masks[1, :HEIGHT], scene(1)[1])
+    assert {*masks[0, :, HEIGHT:].flat, *masks[1, HEIGHT:].flat} == {-1}
+
+
+class Rooms(tfds.core.GeneratorBasedBuilder):
+    """Has the features of nyu_depth_v2."""
+
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        depth = tfds.features.Tensor(shape=(HEIGHT, WIDTH), dtype=np.float16)
+        features = {"image": tfds.features.Image(shape=(HEIGHT, WIDTH, 3)), "depth": depth}
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, manager):
+        return {"train": self._generate_examples(3), "validation": self._generate_examples(1)}
+
+    def _generate_examples(self, count):
+        for i in range(count):
+            yield i, {"image": scene(i)[0], "depth": np.float16(scene(i)[2] / 1000)}
+
+
+@pytest.mark.usefixtures("tfds_home")
+def test_depth_is_read_from_tfds():
+    Rooms().download_and_prepare()
+    assert_are_the_scenes(read("tfds:rooms", "depth"), "depth", "val", [0])
+    with pytest.raises(UsageError, match="only depth"):
+        read("tfds:rooms", "detection")
+
+
+def test_bccd_has_two_stray_boxes(real_data):
+    data = read(real_data / "bccd", "detection")
+    assert {name: len(each) for name, each in data.splits.items()} == {
+        "train": 205,
+        "val": 87,
+        "test": 72,
+    }
+    assert sorted(reasons(data)) == ["BloodImage_00338.xml", "BloodImage_00343.xml"]

@@ -1,0 +1,1 @@
+"""Images with masks, boxes or depth maps."""

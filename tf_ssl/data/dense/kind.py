@@ -1,0 +1,32 @@
+"""What reading needs to know of a task."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from tf_ssl.data.dense.turning import Size
+
+
+class Kind(Protocol):
+    """One task's annotations, from a file to what is scored and trained on."""
+
+    facts: dict[str, Any]  # that the model needs to know, after `learn`
+    unknown: Sequence[str] = ()  # classes that no training image has
+
+    def read(self, source: Any) -> Any:
+        """Returns a `Map` or `Boxes`, or raises `UnreadableImage`."""
+
+    def gist(self, annotation: Any) -> Any:
+        """Returns as much of it as `learn` needs."""
+
+    def labels(self, gist: Any) -> set[Any]:
+        return set()
+
+    def learn(self, train: Mapping[str, Any], others: Mapping[str, Any]) -> list[str]:
+        """Takes the gists by path, and returns the class names."""
+
+    def truth(self, annotation: Any) -> np.ndarray: ...
+
+    def target(self, truth: np.ndarray, own: Size, size: Size, canvas: Size) -> np.ndarray:
+        """Scales the truth from `own` to `size`, and fills it up to `canvas`."""

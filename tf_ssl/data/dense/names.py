@@ -1,0 +1,72 @@
+"""What the names of files and folders say about annotated images."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
+
+from tf_ssl.data import layout
+from tf_ssl.data.decoding import has_image_suffix
+
+_IMAGE_FOLDERS = ("images", "JPEGImages")
+ANNOTATION_FOLDERS = {
+    "segmentation": ("masks", "SegmentationClass"),
+    "depth": ("depth",),
+    "detection": ("annotations", "Annotations"),
+}
+_OF_ANY_TASK = [name for names in ANNOTATION_FOLDERS.values() for name in names]
+_ROLES = {name.lower() for name in (*_IMAGE_FOLDERS, *_OF_ANY_TASK)}
+
+
+def is_annotated(root: Path) -> bool:
+    return any(
+        any((base / each).is_dir() for each in _IMAGE_FOLDERS)
+        and any((base / each).is_dir() for each in _OF_ANY_TASK)
+        for base in (root, root / "train")
+    )
+
+
+def is_annotation(name: str) -> bool:
+    return is_in(name, [*_OF_ANY_TASK, "SegmentationObject"]) or name.endswith((".xml", ".json"))
+
+
+def images_among(names: Sequence[str]) -> list[str]:
+    """Returns those in a folder of images, if there is one."""
+    images = [name for name in names if has_image_suffix(name) and not is_annotation(name)]
+    return [name for name in images if is_in(name, _IMAGE_FOLDERS)] or images
+
+
+def is_in(name: str, folders: Iterable[str]) -> bool:
+    return not {each.lower() for each in folders}.isdisjoint(_folders(name.lower()))
+
+
+def key(name: str) -> str:
+    """Returns what an image and its annotation have in common.
+
+    >>> key("train/images/day/a.jpg"), key("train/masks/day/a.png")
+    ('train/day/a', 'train/day/a')
+    """
+    folders = [each for each in _folders(name) if each.lower() not in _ROLES]
+    return "/".join([*folders, PurePosixPath(name).stem])
+
+
+def splits_of(names: Sequence[str]) -> dict[str, str | None]:
+    """Returns the split of each file, by its outermost folder that is named for one."""
+    splits = _split_folders(names)
+    return {name: next(filter(None, map(splits.get, _folders(name))), None) for name in names}
+
+
+def not_groups(names: Sequence[str]) -> set[str]:
+    """Returns the folders that say nothing of which images belong together."""
+    every = [set(_folders(name)) for name in names]
+    roles = {each for each in set().union(*every) if each.lower() in _ROLES}
+    return roles | set(_split_folders(names)) | set.intersection(*every)
+
+
+def _split_folders(names: Sequence[str]) -> dict[str, str | None]:
+    folders = sorted({each for name in names for each in _folders(name)})
+    plain = [each for each in folders if layout.is_split_name(each.rstrip("0123456789_"))]
+    alike = layout.splits_among([Path(each) for each in folders if each not in plain]).values()
+    return {each: layout.split_in(each) for each in (*plain, *map(str, alike))}
+
+
+def _folders(name: str) -> list[str]:
+    return name.split("/")[:-1]

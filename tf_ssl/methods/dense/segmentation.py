@@ -1,0 +1,57 @@
+"""Semantic segmentation with a fully convolutional head (Long et al. 2015)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import KerasTensor as Tensor
+from keras import ops
+
+from tf_ssl.augment.windows import Window
+from tf_ssl.data.dense.targets import NO_CLASS
+from tf_ssl.methods.dense.task import Task
+from tf_ssl.networks.dense_heads import fcn, upsampled
+
+_LONGEST_SIDE_OF_LOGITS = 2048  # beyond it they would take gigabytes, so the mask is enlarged
+
+
+@keras.saving.register_keras_serializable("tf_ssl")
+class Segmentation(Task):
+    """Its targets are class indices, [B, H, W], with -1 for pixels that do not count.
+
+    Args:
+        mask_values: What a predicted mask holds for each class. `Task` describes the others.
+    """
+
+    def __init__(self, encoder: keras.Model, mask_values: Sequence[int], **kwargs: Any) -> None:
+        super().__init__(encoder, **kwargs)
+        self.mask_values = tuple(mask_values)
+        self.head = fcn(self.channels, len(mask_values))
+        self.build((None, *self.image_shape))
+
+    def logits(self, images: Tensor, size: tuple[Any, Any], training: bool) -> Tensor:
+        coarse = self.head(self(images, training=training), training=training)
+        return upsampled(coarse, self.stride, ops.shape(images)[1:3], size)
+
+    def objective(self, images: Tensor, targets: Tensor) -> Tensor:
+        logits = self.logits(images, images.shape[1:3], training=True)
+        losses = ops.sparse_categorical_crossentropy(ops.maximum(targets, 0), logits, True)
+        return self.mean_over(losses, targets > NO_CLASS)
+
+    def answer(self, images: Tensor, size: tuple[Any, Any]) -> dict[str, Tensor]:
+        longest = max(_LONGEST_SIDE_OF_LOGITS, self.image_size)
+        height, width = (ops.minimum(side, longest) for side in size)
+        classes = ops.argmax(self.logits(images, (height, width), training=False), axis=-1)
+        mask = ops.take(ops.array(self.mask_values, "int32"), classes)
+        for axis, side, wanted in ((1, height, size[0]), (2, width, size[1])):
+            mask = ops.take(mask, (2 * ops.arange(wanted) + 1) * side // (2 * wanted), axis)
+        return {"mask": mask}
+
+    def annotated(self, images: Tensor, targets: Tensor) -> Tensor:
+        return targets > NO_CLASS
+
+    def moved(self, targets: Tensor, window: Window) -> Tensor:
+        return window.of_maps(ops.cast(targets, "int32"), outside=NO_CLASS)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "mask_values": list(self.mask_values)}

@@ -1,0 +1,1 @@
+"""Runs that carry an encoder to segmentation, detection or depth."""

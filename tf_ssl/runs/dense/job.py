@@ -1,0 +1,104 @@
+"""A run that learns masks, boxes or depth maps."""
+
+import pkgutil
+from typing import Any, cast
+
+import keras
+import numpy as np
+from sklearn.cluster import KMeans
+
+from tf_ssl.augment.windows import Windows
+from tf_ssl.data import splits
+from tf_ssl.data.dense.examples import AnnotatedSet
+from tf_ssl.data.dense.names import not_groups
+from tf_ssl.data.dense.objects import PLAIN
+from tf_ssl.data.groups import Groups
+from tf_ssl.data.sources import Decoded
+from tf_ssl.errors import UsageError, first_line
+from tf_ssl.methods.dense import detection
+from tf_ssl.methods.table import TASKS
+from tf_ssl.networks.backbone import backbone, maps_by_stride
+from tf_ssl.runs import defaults, starts
+from tf_ssl.runs.defaults import Values
+from tf_ssl.runs.dense.judge import DenseJudge
+
+_HELD_OUT = 0.1
+_ANCHORS, _IMAGES_FOR_ANCHORS = 9, 5000
+
+
+class Dense:
+    """A `Job`."""
+
+    def __init__(self, data: Decoded, values: Values) -> None:
+        self.settled: dict[str, Any] = {"held_out": values.get("held_out", _HELD_OUT)}
+        self.parts = parts = _partition(data, {**values, **self.settled})
+        if not (parts.validation or (parts.test and not values["keep_best"])):
+            raise UsageError(f"{data.name} has too few images to hold any out. Add some.")
+        self.train = cast(AnnotatedSet, parts.train).on_canvas(values["image_size"])
+        self.scored = parts.test or parts.validation
+        self.scored_on = parts.describe_scored(len(self.scored))
+        self._class_names = data.class_names
+        if values["method"] == "detection":
+            self.settled["anchors"] = values.get("anchors") or _anchors(self.train, values)
+
+    def defaults(self, values: Values, on_gpu: bool, is_trained: bool) -> dict[str, Any]:
+        return defaults.dense(values)
+
+    def model(self, values: Values) -> Any:
+        entry = TASKS[values["method"]]
+        options = vars(entry.settings.pick(values)) | self.train.examples.kind.facts
+        return pkgutil.resolve_name(entry.model)(
+            _backbone(values, options.pop("output_stride", None)),
+            image_size=values["image_size"],
+            windows=Windows.pick(values),
+            seed=values["seed"],
+            **options,
+        )
+
+    def judge(self, model: Any, values: Values) -> DenseJudge:
+        return DenseJudge(model, self.train, self.parts, self._class_names, values)
+
+
+def _partition(data: Decoded, values: Values) -> splits.Parts:
+    def by(groups: Groups) -> Any:
+        share, seed = values["held_out"], values["split_seed"]
+        return splits.partition(data, share, seed, groups, needs_validation=values["keep_best"])
+
+    paths = [name for images in data.splits.values() for name in images.names]
+    parts = by(groups := Groups(values["group_by"], not_groups(paths) | set(data.class_names)))
+    if groups.is_guess and parts.train.classes < cast(AnnotatedSet, data.splits["train"]).classes:
+        return by(Groups("none", ()))  # the subfolders are classes
+    return parts
+
+
+def _backbone(values: Values, output_stride: int | None) -> keras.Model:
+    encoder = starts.encoder(values, any_size=True)
+    try:
+        model = backbone(encoder, output_stride)
+    except ValueError as error:
+        raise UsageError(
+            f"Cannot take feature maps from {values['encoder']}: {first_line(error)}."
+        ) from error
+    if values.get("box_head") == "conv5" and max(maps_by_stride(model)) <= detection.STRIDE:
+        raise UsageError(
+            f"--box_head=conv5 needs an encoder with a stage beyond stride {detection.STRIDE}, "
+            "such as a ResNet-18 for images over 64 pixels. Leave it out."
+        )
+    keras.utils.set_random_seed(values["seed"])
+    model = keras.models.clone_model(model) if values["random_start"] else model
+    model.trainable = not values["freeze"]
+    return model
+
+
+def _anchors(images: AnnotatedSet, values: Values) -> tuple[float, ...]:
+    """Returns the middles of clusters of the boxes' widths and heights, as the model sees them."""
+    examples, found = images.examples, []
+    for row in images.sample(_IMAGES_FOR_ANCHORS, seed=0).rows.tolist():
+        truth, scale = examples.truth(row), values["image_size"] / max(examples.seen[row].size)
+        found.append(scale * (truth[:, 2:4] - truth[:, :2])[truth[:, 5] == PLAIN])
+    if not len(sizes := np.concatenate(found)):
+        raise UsageError("Every image with a box is held out. Add more, or a val/ folder.")
+    # Each shape counts once, so that a common class cannot take all anchors from a rare one.
+    shapes = np.unique(np.round(8 * np.log(sizes.clip(2))) / 8, axis=0).astype(float)
+    centres = KMeans(min(_ANCHORS, len(shapes)), random_state=0).fit(shapes).cluster_centers_
+    return tuple(np.exp(centres[np.argsort(centres.sum(axis=1))]).round(1).ravel().tolist())
