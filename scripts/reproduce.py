@@ -141,7 +141,7 @@ TABLES = {
             "LDAM-DRW": beside_baseline(balance="ldam_drw"),
         },
         # After the paper's drop by 100, so short a run learns too little from the late weights.
-        dict(encoder="resnet8", steps=3000, batch_size=64, evaluations=1, drop_factors=(0.1,)),
+        REDUCED | {"per_class": None, "steps": 3000, "batch_size": 64, "drop_factors": (0.1,)},
     ),
     "policy": Table(
         "",  # give --recipe, a file that tf_ssl.tune has written
