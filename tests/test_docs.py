@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import CLASSES, pixels
 
-from tf_ssl import auto, command_line
+from tf_ssl import auto, command_line, resnet, transfer
 from tf_ssl.runs import settings
 
 ROOT = Path(__file__).parents[1]
@@ -22,6 +22,15 @@ def test_the_keras_page_runs(tmp_path, monkeypatch):
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "keras.md").read_text(), re.S):
         exec(block, scope)
     assert (tmp_path / "saved_model" / "saved_model.pb").exists()
+
+
+def test_the_backbone_fits_into_the_model_of_the_transfer_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("runs/byol").mkdir(parents=True)
+    resnet("resnet8", 32).save("runs/byol/encoder.keras")
+    text, scope = (ROOT / "docs" / "transfer.md").read_text(), {}
+    exec(*re.findall(r"```python\n(.*?)```", text, re.S), scope)
+    assert scope["model"](pixels(1, (96, 128))).shape == (1, 96, 128, 5)
 
 
 @pytest.mark.usefixtures("no_hub")
@@ -53,3 +62,6 @@ def test_links_and_train_flags_exist(page, monkeypatch):
         flags = re.sub(r"--flagfile=\w+\.cfg", "", flags)  # one of the reader's own
         values = command_line.parse(flags.split(), settings.all_groups(), "")
         assert set(values) <= settings.names_read_by(values.get("method", "byol"))
+    for flags in re.findall(r"-m tf_ssl\.transfer([^`\n]*)", text):
+        values = command_line.parse(flags.split(), transfer.all_groups(), "")
+        assert set(values) - {"task", "output"} <= settings.names_read_by(values["task"])

@@ -122,7 +122,7 @@ def test_one_step_matches_numpy(method):
     check_one_step(method)
 
 
-ONE_PASS = (TransformClassifier, "features_of_all", "return ops.reshape(")
+ONE_PASS = (TransformClassifier, "features_of_all", "return fixed.features(")
 SILENT_MISTAKES = {
     "averaging probabilities in AG": (
         sla.SLA, "forward", "ops.mean(matched_bnm, axis=2)",

@@ -54,6 +54,18 @@ def expand(images: Tensor, transforms: Sequence[Transform], shape: Shape) -> Ten
     return ops.reshape(ops.stack([apply(t, images) for t in transforms], axis=1), (rows, *shape))
 
 
+def features(
+    encoder: keras.Model,
+    images: Tensor,
+    transforms: Sequence[Transform],
+    shape: Shape,
+    training: bool,
+) -> Tensor:
+    """Returns [B, M, D], in one pass: batch statistics must not give the transform away."""
+    rows = encoder(expand(images, transforms, shape), training=training)
+    return ops.reshape(rows, (-1, len(transforms), rows.shape[-1]))
+
+
 def checked(transforms: Sequence[Transform], shape: Shape) -> list[Transform]:
     """Refuses transforms that do not fit `shape`; turns functions into savable models."""
     for transform in transforms:

@@ -50,6 +50,11 @@ class ImageSet:
         return self.digests
 
     @property
+    def identity(self) -> bytes:
+        """Equal for sets of the same images, in the same order and with the same labels."""
+        return self.fingerprints.tobytes() + self.labels.tobytes()
+
+    @property
     def targets(self) -> Labels:
         return self.labels
 

@@ -20,12 +20,8 @@ _NUMBERS_PER_CHUNK = 2**22
 
 def under_transforms(encoder: keras.Model, learner: Learner, size: int) -> Callable[..., Any]:
     """Returns a function from pixels to features [B, M, D], for `Frozen`."""
-
-    def features(pixels: Any, training: bool) -> Any:
-        rows = encoder(fixed.expand(pixels, learner.transforms, (size, size, 3)), training=training)
-        return tf.reshape(rows, (-1, len(learner.transforms), rows.shape[-1]))
-
-    return features
+    shape = (size, size, 3)
+    return lambda x, training: fixed.features(encoder, x, learner.transforms, shape, training)
 
 
 def accuracies(

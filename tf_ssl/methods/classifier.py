@@ -236,11 +236,8 @@ class TransformClassifier(Classifier):
             )
 
     def features_of_all(self, images: Tensor, training: bool) -> Tensor:
-        """Returns [B, M, D], in one pass: batch statistics must not give the transform away."""
-        rows = self.encoder(
-            fixed.expand(images, self.transforms, self.image_shape), training=training
-        )
-        return ops.reshape(rows, (-1, len(self.transforms), rows.shape[-1]))
+        """Returns [B, M, D]."""
+        return fixed.features(self.encoder, images, self.transforms, self.image_shape, training)
 
     def inspect(self, images: Any) -> None:
         pixels = self.plain(images[:32])

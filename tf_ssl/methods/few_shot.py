@@ -73,12 +73,10 @@ class ProtoNet(Method):
     def objective(self, images: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         """Returns the loss, once for each image, and whether each query is classified rightly."""
         (n, shots, q), m = self.episode, len(self.transforms)
-        rows = self.encoder(
-            fixed.expand(images, self.transforms, self.image_shape), training=training
-        )
+        features = fixed.features(self.encoder, images, self.transforms, self.image_shape, training)
         # An episode may lie across replicas, so each of them solves all episodes.
-        rows, _ = self.across_replicas(ops.cast(rows, "float32"))
-        features_enimd = ops.reshape(rows, (-1, n, shots + q, m, rows.shape[-1]))
+        features, _ = self.across_replicas(ops.cast(features, "float32"))
+        features_enimd = ops.reshape(features, (-1, n, shots + q, m, features.shape[-1]))
         joint, aggregated_enqn = solvers.episode_logits(
             features_enimd, shots, solvers.SOLVERS[self.solver]
         )

@@ -14,6 +14,7 @@ from tf_ssl.data.sampling import Episode
 from tf_ssl.data.splits import per_class
 from tf_ssl.errors import UsageError
 from tf_ssl.evaluation import calibration, episodes
+from tf_ssl.methods.support import Learner
 from tf_ssl.methods.table import METHODS
 from tf_ssl.protocols.backbone import Backbone
 from tf_ssl.protocols.settings import FewShotSettings
@@ -51,7 +52,7 @@ def score(
     images = per_class(images, max(_MOST_PER_CLASS, episode.size), seed)
     groups = Groups(settings.group_by or run.config["group_by"], names)
     few_shot.report_groups(images, groups)
-    features = _features(Backbone.of(run), run, images)
+    features = _features(Backbone.of(run), learner, images)
     each = episodes.accuracies(
         features,
         images.labels,
@@ -63,7 +64,9 @@ def score(
     )
     used = [names[label] for label in np.unique(images.labels)]
     known = run.config["class_names"] if METHODS[run.config["method"]].needs_labels else []
-    if seen := sorted(set(used) & set(run.summary.get("classes_used", known))):
+    # The labels of these were taught to the run, or to the one that it started from.
+    in_part = [names[label] for label in np.unique(data.splits["all"].labels[is_taught])]
+    if seen := sorted(set(used) & {*run.summary.get("classes_used", known), *in_part}):
         messages.say(
             "The run was trained or validated on these classes, so they are not new to it, and "
             f"flatter its score: {messages.names_text(seen)}"
@@ -93,7 +96,9 @@ def from_support(run: Run, source: Source, folder: Path, values: Mapping[str, An
     images, backbone = _decoded(run, source, names, values).splits["all"], Backbone.of(run)
     if empty := [name for i, name in enumerate(names) if i not in images.labels]:
         raise UsageError(f"--support has no readable example of {messages.names_text(empty)}.")
-    model = learner.fit(backbone.encoder, _features(backbone, run, images), images.labels, names)
+    model = learner.fit(
+        backbone.encoder, _features(backbone, learner, images), images.labels, names
+    )
     card = Card(
         description=f"a classifier of {len(names):,} classes from {len(images):,} examples",
         class_names=names,
@@ -117,8 +122,6 @@ def _decoded(
     return data
 
 
-def _features(backbone: Backbone, run: Run, images: ImageSet) -> np.ndarray:
-    learner = few_shot.learner_of(run)
-    return backbone.frozen(episodes.under_transforms(backbone.encoder, learner, backbone.size))(
-        images
-    )
+def _features(backbone: Backbone, learner: Learner, images: ImageSet) -> np.ndarray:
+    features = episodes.under_transforms(backbone.encoder, learner, backbone.size)
+    return backbone.frozen(features)(images)

@@ -112,7 +112,7 @@ def _job(entry: Entry, read: inputs.Inputs, values: Mapping[str, Any]) -> Job:
 def _check_workers_agree(plan: Plan) -> None:
     lasting = {name: value for name, value in plan.values.items() if name not in _MAY_DIFFER}
     parts = {
-        "training images": plan.job.train.fingerprints.tobytes() + plan.job.train.labels.tobytes(),
+        "training images": plan.job.train.identity,
         "settings": ascii(sorted(lasting.items())).encode(),
     }
     for name, content in parts.items():

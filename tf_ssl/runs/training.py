@@ -147,8 +147,8 @@ def _explained(plan: Plan) -> Iterator[None]:
             raise Stopped(f"The disk of {plan.run_dir} is full.") from error
         if isinstance(error, tf.errors.ResourceExhaustedError) and "OOM" in error.message:
             raise UsageError(
-                "The batch does not fit in memory. In a new --run_dir, raise --accumulate or "
-                "lower --batch_size."
+                "The batch does not fit in memory. In a new --run_dir, lower --batch_size, or give "
+                "the same one with a higher --accumulate."
             ) from error
         if workers.count(plan.devices.strategy) > 1:
             cause = error.message.strip().splitlines()[-1][:200]

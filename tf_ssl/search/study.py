@@ -102,11 +102,8 @@ def _open(journal: Path, plan: Plan, choices: list[Any]) -> optuna.Study:
         load_if_exists=True,
     )
     flags = {k: v for k, v in plan.request.given.items() if k not in (*CIRCUMSTANCES, *SOURCES)}
-    images = [
-        each.digests.tobytes() + each.labels.tobytes()
-        for each in (plan.job.train, plan.job.parts.train)
-    ]
-    identity = [sorted(as_flags(flags)), *choices, digest(b"".join(images))]
+    images = digest(plan.job.train.identity + plan.job.parts.train.identity)
+    identity = [sorted(as_flags(flags)), *choices, images]
     if study.user_attrs.get("identity", identity) != identity:
         raise UsageError(
             f"{journal} holds a search with other images or flags. Choose another --output, or "

@@ -49,7 +49,8 @@ def annotate(data: sources.Decoded, task: str, values: Mapping[str, Any]) -> sou
                 continue
             seen[row], gists[name == "train"][path] = look, look.gist
             if look.flaws:
-                skipped.append({"path": path, "reason": f"only {', and '.join(look.flaws)}"})
+                reason = f"{', and '.join(look.flaws)}; the rest is used"
+                skipped.append({"path": path, "reason": reason})
         if sources.are_too_many(len(failures), len(rows)) or (name == "train" and not seen):
             path, reason = next(iter(failures.items()))
             raise UsageError(
