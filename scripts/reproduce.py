@@ -224,7 +224,9 @@ def read(path: Path) -> Values:
 def scores(cell: Cell, folders: list[Path], out: Path, base: Values) -> list[float]:
     if not (cell.evaluate or cell.ensemble):
         return [read(folder / "summary.json")["after"][cell.score] for folder in folders]
-    scored = settings.as_flags({k: base[k] for k in ("data", "class_split") if k in base})
+    scored = settings.as_flags(
+        {k: base[k] for k in ("data", "class_split") if base.get(k, "auto") != "auto"}
+    )
     groups = [folders] if cell.ensemble else [[folder] for folder in folders]
     return [
         evaluate(out, (*scored, *cell.evaluate, *(f"--run_dir={f}" for f in group)))

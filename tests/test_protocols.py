@@ -17,6 +17,7 @@ from tf_ssl import command_line, evaluate, predict
 from tf_ssl.errors import UsageError
 from tf_ssl.evaluation import metrics
 from tf_ssl.protocols import contest, settings
+from tf_ssl.runs import finished
 
 RECIPES = Path(__file__).parents[1] / "flags" / "evaluate"
 
@@ -196,3 +197,16 @@ def test_the_recipes_are_valid():
     for name, config in re.findall(r"tfds:(\w+)/?(.*)", "".join(path.read_text() for path in sets)):
         assert not config or config in tfds.builder_cls(name).builder_configs
         assert tfds.builder_cls(name).name == name
+
+
+def test_deleting_classifiers_keeps_the_order_and_leaves_a_default(byol_run, colours):
+    def kept():
+        return finished.open_classifier(finished.open_run(byol_run), finished.ClassifierChoice())
+
+    score(byol_run, colours, "--protocol=logistic")
+    first = kept().folder
+    card = json.loads((first / finished.CARD).read_text()) | {"is_default": False}
+    (first.rename(first.with_name("logistic-7")) / finished.CARD).write_text(json.dumps(card))
+    assert (kept().folder.name, kept().card.input["padding"]) == ("logistic-7", 1)
+    score(byol_run, colours, "--protocol=logistic")
+    assert kept().folder.name == "logistic-8"

@@ -3,7 +3,9 @@
 import os
 import sys
 
-__version__ = "0.1.0"
+from tf_ssl.version import VERSION
+
+__version__ = VERSION
 
 # TensorFlow leaves oneDNN off on AMD processors, and reads this switch once, as it loads.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

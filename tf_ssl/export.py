@@ -13,7 +13,7 @@ from tf_ssl import command_line
 from tf_ssl.data import sources
 from tf_ssl.data.settings import CacheSettings
 from tf_ssl.errors import UsageError
-from tf_ssl.runs import finished
+from tf_ssl.runs import finished, use_settings
 from tf_ssl.settings import Settings, setting
 from tf_ssl.shipping import marks, transfers
 
@@ -40,7 +40,12 @@ class ExportSettings(Settings):
 
 
 def main(arguments: list[str]) -> int:
-    groups = [ExportSettings, finished.SupportSettings, finished.ClassifierChoice, CacheSettings]
+    groups = [
+        ExportSettings,
+        use_settings.SupportSettings,
+        finished.ClassifierChoice,
+        CacheSettings,
+    ]
     print(run(command_line.parse(arguments, groups, __doc__)))
     return 0
 
@@ -51,7 +56,7 @@ def run(values: Mapping[str, Any]) -> str:
     opened = finished.open_run(settings.run_dir, or_transfer=True)
     output = Path(settings.output).expanduser()
     if "task" in opened.summary:
-        finished.check_transfer(opened, values, ["format"])
+        use_settings.check_transfer(opened, values, ["format"])
         return transfers.copy_saved_model(opened, settings.format, output)
     is_chosen = choice != finished.ClassifierChoice()
     if settings.int8 and settings.format != "litert":
@@ -60,7 +65,7 @@ def run(values: Mapping[str, Any]) -> str:
         raise UsageError("--embedding writes no classifier. Leave out --classifier and --head.")
     has_classifier = is_chosen or (opened.classifier_folders() and not settings.embedding)
     if support := values.get("support") and sources.open_source(values["support"]):
-        finished.check_support(values)
+        use_settings.check_support(values)
     kept = finished.open_classifier(opened, choice) if has_classifier and not support else None
     marks.check_output(settings.format, output)
 

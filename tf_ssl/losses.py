@@ -1,4 +1,4 @@
-"""Loss functions. All compute in float32.
+"""Loss functions. Those on logits and vectors compute in float32.
 
 Shapes: B images, D features, N classes, M transforms.
 """

@@ -16,7 +16,7 @@ from tf_ssl import command_line
 from tf_ssl.data import sources
 from tf_ssl.data.settings import CacheSettings
 from tf_ssl.errors import UsageError
-from tf_ssl.runs import finished, spreadsheet
+from tf_ssl.runs import finished, spreadsheet, use_settings
 from tf_ssl.settings import Settings, setting
 
 COLUMNS = ("path", "label", "probability", "unsure")
@@ -38,15 +38,15 @@ class PredictSettings(Settings):
 
 
 def main(arguments: list[str]) -> int:
-    groups = [PredictSettings, finished.SupportSettings, finished.ClassifierChoice]
+    groups = [PredictSettings, use_settings.SupportSettings, finished.ClassifierChoice]
     values = command_line.parse(
-        arguments, [*groups, finished.VotingSettings, CacheSettings], __doc__
+        arguments, [*groups, use_settings.VotingSettings, CacheSettings], __doc__
     )
     settings, support = PredictSettings.pick(values), None
     if "support" not in values and (transfer := finished.open_transfer(settings.run_dir[0])):
         return _predict_densely(transfer, settings, values)
     if "support" in values:
-        finished.check_support(values)
+        use_settings.check_support(values)
         runs, support = (
             [*map(finished.open_run, settings.run_dir)],
             sources.open_source(values["support"]),
@@ -74,7 +74,7 @@ def main(arguments: list[str]) -> int:
 
 def _predict_densely(run: finished.Run, settings: PredictSettings, values: dict[str, Any]) -> int:
     has_boxes = run.config["method"] == "detection"
-    finished.check_transfer(run, values, ["data", *["unsure_below"] * has_boxes])
+    use_settings.check_transfer(run, values, ["data", *["unsure_below"] * has_boxes])
     if len(settings.run_dir) > 1:
         raise UsageError("Only classifiers form an ensemble. Give one --run_dir.")
     source, _ = command_line.open_and_start(lambda: sources.open_whole(settings.data), values)

@@ -16,7 +16,7 @@ def setting(
     high: float = math.inf,
     choices: Collection[str | int] = (),
 ) -> Any:
-    """Returns a dataclass field. One without a default is chosen from the data or hardware."""
+    """Returns a dataclass field. One without a default is required, or chosen for the user."""
     metadata = {"help": help, "low": low, "high": high, "choices": tuple(choices)}
     return dataclasses.field(default=default, metadata=metadata)
 

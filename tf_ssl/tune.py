@@ -46,7 +46,8 @@ def main(arguments: list[str]) -> int:
     from tf_ssl.search import study
 
     finding = study.search(plan.make(asked, *opened), settings, journal, began)
-    fixed = {name: given[name] for name in ("method", *vars(ViewSettings())) if name in given}
+    kept = ("method", "group_by", *vars(ViewSettings()))
+    fixed = request.absolute({name: given[name] for name in kept if name in given})
     fixed["split_seed"] = given.get("seed", 0)  # the same images are held out, and were never used
     lines = [_HEADING, *(f"# {line}" for line in _describe(finding))]
     with storage.replacing(output) as file:

@@ -93,7 +93,7 @@ def _by_column(path: Path, column: str) -> Namer:
 
     def group(name: str, folder: str) -> str:
         forms = (f"{folder}/{name}", name, str(Path(name).with_suffix("")))
-        found = next(filter(None, (cells.matches(form, whole=True) for form in forms)), set[str]())
+        found = next(filter(None, (cells.matches(form) for form in forms)), set[str]())
         if len(found) != 1:
             count = "more than one" if found else "no"
             raise UsageError(f"{path} gives {count} {column!r} for {name}. Give it exactly one.")

@@ -69,7 +69,7 @@ def _finder(path: Path) -> Callable[[str], str]:
         if not by_ending:  # written on another system, or without the folder
             names = folders.open_whole(str(path.parent)).splits["all"].names
             by_ending.append(table.ByEnding((name, name) for name in names))
-        found = by_ending[0].matches(listed, whole=True)
+        found = by_ending[0].matches(listed)
         if len(found) > 1:
             raise UsageError(
                 f"{path} lists {listed}, which could be {' or '.join(sorted(found)[:2])}. Give "

@@ -9,12 +9,12 @@ import PIL
 from PIL import Image
 from tqdm import tqdm
 
-import tf_ssl
 from tf_ssl.data import cache
 from tf_ssl.data.decoding import Picture, UnreadableImage, read_image
 from tf_ssl.data.listing import Split, digest
 from tf_ssl.data.settings import CacheSettings, Ranges
 from tf_ssl.errors import UsageError
+from tf_ssl.version import VERSION
 
 _IMAGES_PER_TASK = 16
 _THREADS = min(os.cpu_count() or 1, 32)
@@ -32,7 +32,7 @@ class PixelStore:
         self.split, self.side, self.ranges, self._settings = split, side, ranges, settings
         self.failures: dict[int, str] = {}  # the reason, by row
         stamps = (ascii((name, split.stamp(row))).encode() for row, name in enumerate(split.names))
-        key = (split.origin, side, ranges, tf_ssl.__version__, PIL.__version__)
+        key = (split.origin, side, ranges, VERSION, PIL.__version__)
         try:
             with cache.open_entry(key, np.fromiter(map(digest, stamps), "<u8"), settings) as entry:
                 self.records = entry.records

@@ -55,13 +55,13 @@ class ByEnding:
             for ending in _endings(path):
                 self._values.setdefault(ending, []).append(value)
 
-    def matches(self, path: str, whole: bool = False) -> set[str]:
+    def matches(self, path: str) -> set[str]:
         """Returns the values of the entries that share the longest ending with `path`.
 
-        With `whole`, that ending must be all of one of the two, so `cats/1.jpg` is no `dogs/1.jpg`.
+        That ending must be all of one of the two, so `cats/1.jpg` is no `dogs/1.jpg`.
         """
         for cut, ending in enumerate(_endings(path)):
-            if ending in self._values and not (whole and cut and ending not in self._whole):
+            if ending in self._values and (not cut or ending in self._whole):
                 return set(self._values[ending])
         return set()
 

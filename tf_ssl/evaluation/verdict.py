@@ -8,7 +8,7 @@ import numpy as np
 LEARNED, NO_GAIN, WORSE, COLLAPSED = "learned", "no gain", "worse than its start", "collapsed"
 
 _SMALLEST_GAIN = 0.02
-# Untrained encoders lie well above both limits: see the test of that name.
+# Untrained encoders lie well above both limits, as a test checks.
 _COLLAPSED_SPREAD = 1e-3
 _COLLAPSED_RANK = 1.05
 

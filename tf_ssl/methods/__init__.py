@@ -1,1 +1,1 @@
-"""The learning methods: one `keras.Model` per file."""
+"""The learning methods, and what their `fit` needs."""

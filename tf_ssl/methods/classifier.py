@@ -163,10 +163,9 @@ class Classifier(Method):
     def classifier(self, head: str | None = None) -> keras.Model:
         """Returns a model of stock Keras layers from pixels 0-255 to probabilities, [B, N].
 
-        It shares this model's weights, but for LDAM's head, which it copies.
-
-        Its `export(path)` writes a SavedModel that also takes
-        encoded files and names the class. The default head is the last of `heads`.
+        It shares this model's weights, but for LDAM's head, which it copies. Its `export(path)`
+        writes a SavedModel that also takes encoded files and names the class. The default head
+        is the last of `heads`.
         """
         inner = self.predictor(head or self.heads[-1])
         model = keras.Model(inner.input, inner.outputs[1], name=inner.name)

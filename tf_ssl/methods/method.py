@@ -23,7 +23,7 @@ class Method(keras.Model):
     """A `keras.Model` that trains an encoder with its own loss.
 
     A subclass adds its heads in `build_heads` and writes `train_step` and `test_step`. They get
-    `(images,)`, or `(images, labels)` if it has `num_classes`.
+    `(images,)`, or `(images, labels)` if it has a `label_count`.
     """
 
     num_classes: int | None = None  # if the method takes labels
@@ -104,6 +104,10 @@ class Method(keras.Model):
             batches *= getattr(optimizer, "batches", optimizer.gradient_accumulation_steps or 1)
             optimizer = getattr(optimizer, "inner_optimizer", None)
         return batches
+
+    @property
+    def steps_done(self) -> int:
+        return int(self.step.numpy()) // self.batches_per_update
 
     def pixels(self, images: Tensor) -> Tensor:
         """Returns float32 images with as many channels as the encoder takes."""

@@ -139,6 +139,13 @@ class Entry(NamedTuple):
         return issubclass(self.settings, EpisodeSettings)
 
     @property
+    def recipe(self) -> dict[str, str]:
+        """The default optimizer and schedule: the SLA paper's for its methods."""
+        if issubclass(self.settings, ClassifierSettings):
+            return {"optimizer": "sgd", "schedule": "drops"}
+        return {"optimizer": "adamw", "schedule": "cosine"}
+
+    @property
     def is_dense(self) -> bool:
         return issubclass(self.settings, TaskSettings)
 

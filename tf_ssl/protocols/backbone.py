@@ -23,6 +23,7 @@ class Backbone:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values, self.size = values, values["image_size"]
         self.is_trained = catalog.has_weights(values["encoder"])
+        self.padding = self.size // 8 if self.size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM else 0
         self._seen: dict[Any, ImageSet] = {}
         self._features: dict[Any, np.ndarray] = {}
 
@@ -62,7 +63,7 @@ class Backbone:
         """Returns shifts for small images and crops for others, and flips if the run had them."""
         flip = float(np.mean(self.values["flip"]))
         if crop_area is None and self.size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM:
-            return Augment(self.size, padding=self.size // 8, flip=flip, seed=0)
+            return Augment(self.size, padding=self.padding, flip=flip, seed=0)
         area = crop_area or _USUAL_CROP_AREA
         return Augment(self.size, padding=0, flip=flip, crop_area=area, crop_ratio=4 / 3, seed=0)
 

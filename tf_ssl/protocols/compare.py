@@ -106,8 +106,10 @@ def _limited(task: Task, most_scored: int) -> Task:
 def _by_label_count(task: Task, settings: LabelSettings) -> list[Task]:
     """Returns the task at each number of labels, the most first."""
     task = task.with_labels(None, settings.label_fraction)
-    typical = np.median(np.unique(task.train.labels, return_counts=True)[1])
-    usual = [None, *[count for count in (100, 10, 3, 1) if 2 * count <= typical][:2]]
+    usual = [
+        None,
+        *[count for count in (100, 10, 3, 1) if 2 * count <= task.typical_class_size][:2],
+    ]
     tasks = {len(t.train): t for t in map(task.with_labels, settings.per_class or usual)}
     return [tasks[size] for size in sorted(tasks, reverse=True)]
 

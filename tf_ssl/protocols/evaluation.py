@@ -107,8 +107,9 @@ def fit_and_score(
 
 def _knn(run: Run, backbone: Backbone, task: tasks.Task, settings: KNNSettings) -> Result:
     # With more voters than a class has images, the large classes would win every vote.
-    typical = np.median(np.unique(task.train.labels, return_counts=True)[1])
-    k = settings.k or int(np.clip(typical, 20 if task.is_multi_label else 1, _MOST_NEIGHBOURS))
+    k = settings.k or int(
+        np.clip(task.typical_class_size, 20 if task.is_multi_label else 1, _MOST_NEIGHBOURS)
+    )
     bank = backbone.features(task.train), task.targets(task.train)
     votes = probes.knn(*bank, backbone.features(task.test), k, settings.temperature)
     votes = np.pad(votes, [(0, 0), (0, len(task.class_names) - votes.shape[1])])

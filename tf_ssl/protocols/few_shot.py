@@ -18,8 +18,9 @@ from tf_ssl.methods.support import Learner
 from tf_ssl.methods.table import METHODS
 from tf_ssl.protocols.backbone import Backbone
 from tf_ssl.protocols.settings import FewShotSettings
-from tf_ssl.runs import export, few_shot, finished, inputs, messages, prediction
+from tf_ssl.runs import export, finished, messages, new_classes, prediction
 from tf_ssl.runs.finished import Card, Kept, Run
+from tf_ssl.runs.taught import taught_to
 
 _MOST_PER_CLASS = 600  # as in the standard sets
 
@@ -27,7 +28,7 @@ _MOST_PER_CLASS = 600  # as in the standard sets
 def score(
     run: Run, source: Source, values: Mapping[str, Any]
 ) -> tuple[sources.Decoded, dict[str, Any]]:
-    settings, learner = FewShotSettings.pick(values), few_shot.learner_of(run)
+    settings, learner = FewShotSettings.pick(values), new_classes.learner_of(run)
     episode = Episode(settings.ways, settings.shots, settings.queries)
     learner.check_size(episode.ways * episode.shots, episode.ways)
     names = class_splits.class_names(source)
@@ -41,17 +42,17 @@ def score(
             f"{len(names)}. {'Lower --ways' if len(names) > 1 else 'Put each in a subfolder'}."
         )
     data = _decoded(run, source, names, values)
-    is_taught = np.isin(data.splits["all"].digests, inputs.taught(run.encoder_file))
+    is_taught = np.isin(data.splits["all"].digests, taught_to(run.encoder_file))
     messages.report_left_out(copies := int(is_taught.sum()))
     seed = run.config["split_seed"] if settings.seed is None else settings.seed
     images = data.splits["all"][~is_taught]
     taught = np.setdiff1d(data.splits["all"].labels, images.labels)
-    images = few_shot.fit_for_episodes(
+    images = new_classes.fit_for_episodes(
         images, names, episode, "scored", ignored={names[label] for label in taught}
     )
     images = per_class(images, max(_MOST_PER_CLASS, episode.size), seed)
     groups = Groups(settings.group_by or run.config["group_by"], names)
-    few_shot.report_groups(images, groups)
+    new_classes.report_groups(images, groups)
     features = _features(Backbone.of(run), learner, images)
     each = episodes.accuracies(
         features,
@@ -60,7 +61,7 @@ def score(
         episode,
         settings.episodes,
         seed,
-        few_shot.groups_of(images, groups),
+        new_classes.groups_of(images, groups),
     )
     used = [names[label] for label in np.unique(images.labels)]
     known = run.config["class_names"] if METHODS[run.config["method"]].needs_labels else []
@@ -86,7 +87,7 @@ def score(
 
 def from_support(run: Run, source: Source, folder: Path, values: Mapping[str, Any]) -> Kept:
     """Saves, below `folder`, a classifier for the classes of `source`."""
-    names, learner = class_splits.class_names(source), few_shot.learner_of(run)
+    names, learner = class_splits.class_names(source), new_classes.learner_of(run)
     if len(names) < 2:
         raise UsageError(
             f"--support needs two or more class subfolders. {source.name} has {len(names)}."

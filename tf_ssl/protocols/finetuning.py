@@ -61,7 +61,7 @@ def search(
     usual_rates = _GENTLE_RATES if settings.gentle else _SGD_RATES
     recipes = [
         Recipe(
-            rate, steps, size, decay and decay / (rate * size / 256), descent.crop_area, usual.sla
+            rate, steps, size, rate and decay / (rate * size / 256), descent.crop_area, usual.sla
         )
         for rate, steps, decay in itertools.product(
             descent.learning_rates or usual_rates,

@@ -13,8 +13,9 @@ from tf_ssl.methods.baselines import Supervised
 from tf_ssl.methods.classifier import Classifier
 from tf_ssl.protocols.backbone import Backbone
 from tf_ssl.protocols.task import Task
-from tf_ssl.runs import export, finished, inputs
+from tf_ssl.runs import export, finished
 from tf_ssl.runs.finished import Card, Run
+from tf_ssl.runs.taught import taught_to
 
 
 class Fitted(NamedTuple):
@@ -45,7 +46,7 @@ def keep(
     fitted: Fitted, task: Task, run: Run, protocol: str, description: str
 ) -> tuple[Path | None, Card]:
     """Calibrates `fitted`, and saves it under the run's `classifiers/` if that can be written."""
-    values = fitted.backbone.values
+    values = {**fitted.backbone.values, "padding": fitted.backbone.padding}
     card = Card(
         description=description,
         class_names=task.class_names,
@@ -57,9 +58,9 @@ def keep(
         data=finished.lasting_name(task.data.name),
         # A trial should not quietly displace a classifier that was trained or chosen for the job.
         is_default=protocol == "compare" or not run.has_chosen_classifier,
-        input={name: values.get(name, 0) for name in finished.INPUT_SETTINGS},
+        input={name: values[name] for name in finished.INPUT_SETTINGS},
     )
     taught = [fitted.backbone.view(images).digests for images in fitted.trained_on]
-    taught.append(inputs.taught(run.encoder_file))
+    taught += map(taught_to, (run.encoder_file, values["encoder"]))
     folder = export.add_classifier(fitted.model(), card, np.concatenate(taught), run.path, protocol)
     return folder, card

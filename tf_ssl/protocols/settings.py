@@ -8,7 +8,8 @@ from tf_ssl.data import class_splits
 from tf_ssl.data.settings import CacheSettings
 from tf_ssl.errors import UsageError
 from tf_ssl.networks import catalog
-from tf_ssl.runs.finished import ClassifierChoice, VotingSettings
+from tf_ssl.runs.finished import ClassifierChoice
+from tf_ssl.runs.use_settings import VotingSettings
 from tf_ssl.settings import Settings, setting
 
 _ALTERNATIVES = (("per_class", "label_fraction"), ("epochs", "steps"))
@@ -119,7 +120,7 @@ class CompareSettings(Settings):
     )
     stock_size: int | None = setting("Side of the stock network's input.", None, low=16, high=4096)
     most_scored: int = setting(
-        "Limit on test images, and twice that on validation ones.", 2000, low=2
+        "Limit on test images; half as many validation ones are used.", 2000, low=2
     )
 
 
@@ -132,7 +133,8 @@ class FewShotSettings(DrawSettings):
     queries: int = setting("Images of each class that are scored.", 15, low=1, high=1000)
     episodes: int = setting("How many episodes.", 1000, low=2, high=100_000)
     class_split: str | None = setting(
-        "Score on the test classes of this split of CIFAR-100. By default, on all classes.",
+        "Score on the test classes of this split of CIFAR-100. By default, on the data's "
+        "own held-out classes, or else on all.",
         None, choices=class_splits.STANDARD,
     )  # fmt: skip
 

@@ -13,8 +13,9 @@ from tf_ssl.errors import UsageError
 from tf_ssl.evaluation import calibration, metrics
 from tf_ssl.methods.balance import Balance
 from tf_ssl.protocols.settings import LabelSettings
-from tf_ssl.runs import inputs, messages, prediction, skew
+from tf_ssl.runs import messages, prediction, request, skew
 from tf_ssl.runs.finished import Run
+from tf_ssl.runs.taught import taught_to
 
 
 class Task(NamedTuple):
@@ -53,6 +54,10 @@ class Task(NamedTuple):
         )
         return self.score(logits_qn, images), -loss
 
+    @property
+    def typical_class_size(self) -> float:
+        return float(np.median(np.unique(self.train.labels, return_counts=True)[1]))
+
     def with_labels(self, per_class: int | None, fraction: float | None = None) -> "Task":
         """Returns the task with fewer training images; a smaller set lies within a larger."""
         if fraction:
@@ -78,7 +83,13 @@ def make(run: Run, source: Source, values: Mapping[str, Any], *, needs_test: boo
     groups = Groups(settings.group_by or run.config["group_by"], data.class_names)
     share = settings.held_out or (0.2 if needs_test else splits.SHARE_OF_FEW_LABELS)
 
-    taught = inputs.taught(run.encoder_file)
+    stock = request.with_encoder_file({"encoder": values.get("stock", "")})
+    taught = np.union1d(taught_to(run.encoder_file), taught_to(stock["encoder"]))
+    if stock.get("decoded_side", run.config["decoded_side"]) != run.config["decoded_side"]:
+        messages.say(
+            "--stock was taught labels at another image size, so its training images cannot be "
+            "recognised. If they are scored here, that flatters it."
+        )
     parts = splits.partition(data, share, seed, groups, needs_validation=True, taught=taught)
     notes, copies, related = parts.notes, parts.copies, parts.related
     if needs_test and not parts.test:

@@ -16,7 +16,7 @@ from tf_ssl.report import wording
 
 COLOURS = [mpl.colors.to_hex(colour) for colour in mpl.color_sequences["tab10"]]
 OTHER_COLOUR = "#d5d8dc"
-_NOT_CURVES = ("kind", "step", "spread", "rank", "rel", "rms")
+_NOT_CURVES = ("kind", "step", *wording.PLAIN_NUMBERS)
 _MAP_SIZE, _MAP_TILE = (1400, 900), 44
 
 

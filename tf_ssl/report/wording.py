@@ -10,7 +10,13 @@ METRIC_NAMES = {
     "map": "mAP",
 }
 
+PLAIN_NUMBERS = {"spread": "{:.3f}", "rank": "{:.1f}", "rel": "{:.3f}", "rms": "{:.3f}"}
+
 Entry = Mapping[str, Any]
+
+
+def score_text(name: str, value: float) -> str:
+    return PLAIN_NUMBERS.get(name, "{:.1%}").format(value)
 
 
 def with_interval(entry: Entry) -> str:

@@ -11,10 +11,11 @@ from tf_ssl.data.image_set import ImageSet
 from tf_ssl.data.sources import Decoded
 from tf_ssl.errors import UsageError
 from tf_ssl.methods.balance import Balance
-from tf_ssl.runs import assembly, defaults, inputs, skew, starts
+from tf_ssl.runs import assembly, defaults, skew, starts
 from tf_ssl.runs.classifier_judge import ClassifierJudge
 from tf_ssl.runs.defaults import Values
 from tf_ssl.runs.messages import say
+from tf_ssl.runs.taught import taught_to
 
 _HELD_OUT = 0.1
 _FOR_SKEWED = "drw"  # see docs/results.md
@@ -37,7 +38,7 @@ class Classification:
             )
         seed, share = values["split_seed"], values.get("held_out", _HELD_OUT)
         groups = Groups(values["group_by"], data.class_names)
-        taught = inputs.taught(values["encoder"])
+        taught = taught_to(values["encoder"])
         parts = splits.partition(data, share, seed, groups, needs_validation=True, taught=taught)
         if not parts.validation:
             raise UsageError(

@@ -79,8 +79,8 @@ class ClassifierJudge:
 
     def progress(self) -> Scores:
         self._latest = self._score(self._validation)
-        head, batches = self._latest.best_head(), int(self._model.step.numpy())
-        self.best.note(self._latest.merit(head), batches // self._values["accumulate"])
+        head = self._latest.best_head()
+        self.best.note(self._latest.merit(head), self._model.steps_done)
         return self._latest.scores(head)
 
     def conclude(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from tf_ssl.augment.settings import LARGEST_SIDE_WITHOUT_BLUR, NO_COLOR_CHANGES,
 from tf_ssl.data.sampling import Episode
 from tf_ssl.data.settings import DIGITS
 from tf_ssl.errors import UsageError
-from tf_ssl.methods.table import METHODS
+from tf_ssl.methods.table import ENTRIES, METHODS
 from tf_ssl.networks import catalog, pretrained
 
 Values = Mapping[str, Any]
@@ -31,7 +31,6 @@ _DENSE_RATES = _PRETRAINING_RATES | {"sgd": Rates(0.16, 0.5, 1e-4), "adamw": Rat
 _ZOOMS = {"segmentation": (0.8, 1.4), "detection": (0.8, 1.25), "depth": (1.0, 1.0)}
 # A mirrored digit is another sign, and a small part of one is any digit.
 _FOR_DIGITS = {"flip": 0.0, "crop_area": 0.5, "solarize": 0.0}
-_EVEN_PACE = {"encoder_rate": 1.0, "head_warmup": 0.0}
 _LARGE_SET = 100_000
 
 
@@ -106,8 +105,7 @@ def pretraining(values: Values, on_gpu: bool, is_trained: bool) -> dict[str, Any
     """Returns the views, heads and optimizer that suit the network and batch in `values`."""
     size, encoder = values["image_size"], values["encoder"]
     is_small_net = catalog.is_small(encoder)
-    chosen: dict[str, Any] = {"view_size": size, "optimizer": "adamw"}
-    chosen |= {"schedule": "cosine", "warmup": 0.05} | _EVEN_PACE
+    chosen: dict[str, Any] = {"view_size": size, "warmup": 0.05} | _recipe(values)
     chosen |= METHODS[values["method"]].settings.views(values.get("view_size", size))
     chosen["freeze_batch_norm"] = is_trained
     if is_trained:  # gentle, to keep what it has learned
@@ -132,8 +130,7 @@ def pretraining(values: Values, on_gpu: bool, is_trained: bool) -> dict[str, Any
 def classification(values: Values, is_trained: bool) -> dict[str, Any]:
     """Returns the SLA paper's recipe for images of this size."""
     size = values["image_size"]
-    chosen: dict[str, Any] = {"optimizer": "sgd", "schedule": "drops", "warmup": 0.0, "padding": 0}
-    chosen |= _EVEN_PACE
+    chosen: dict[str, Any] = {"warmup": 0.0, "padding": 0} | _recipe(values)
     if size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM:
         chosen |= WHOLE_IMAGE | {"padding": size // 8}
     if values["data"] == DIGITS:
@@ -147,10 +144,7 @@ def classification(values: Values, is_trained: bool) -> dict[str, Any]:
 
 
 def few_shot(values: Values, is_trained: bool) -> dict[str, Any]:
-    """Returns a classifier's augmentation, and an optimizer that suits short runs."""
-    optimizer = values.get("optimizer", "adamw")
-    chosen = classification({**values, "optimizer": optimizer}, is_trained)
-    return chosen | {"optimizer": optimizer, "schedule": "cosine", "warmup": 0.02}
+    return classification(values, is_trained) | {"warmup": 0.02}
 
 
 def dense_network(request: Values, side: int, on_gpu: bool) -> dict[str, Any]:
@@ -168,15 +162,19 @@ def dense_batch_size(request: Values, count: int, on_gpu: bool, replicas: int) -
 
 def dense(values: Values) -> dict[str, Any]:
     """Returns one recipe for any start, so that starts can be compared."""
-    chosen = {"optimizer": "adamw", "schedule": "cosine", "warmup": 0.03} | _EVEN_PACE
-    rates = _DENSE_RATES[values.get("optimizer", "adamw")]
-    return chosen | {"zoom": _ZOOMS[values["method"]]} | _scaled(rates, values["batch_size"])
+    chosen = {"warmup": 0.03, "zoom": _ZOOMS[values["method"]]} | _recipe(values)
+    rates = _DENSE_RATES[values.get("optimizer", chosen["optimizer"])]
+    return chosen | _scaled(rates, values["batch_size"])
 
 
 def length(values: Values, steps_per_epoch: int, on_gpu: bool) -> tuple[int, float]:
     """Returns the steps that a run of no stated length wants, and the minutes it may take."""
     steps = max(200 * steps_per_epoch, 3000)
     return steps, 1.75 if values["data"] == DIGITS else 8 * 60 if on_gpu else 20
+
+
+def _recipe(values: Values) -> dict[str, Any]:
+    return {**ENTRIES[values["method"]].recipe, "encoder_rate": 1.0, "head_warmup": 0.0}
 
 
 def _scaled(rates: Rates, batch_size: int) -> dict[str, float]:

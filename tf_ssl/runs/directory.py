@@ -7,13 +7,13 @@ import json
 import os
 import platform
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import tf_ssl
 from tf_ssl import storage
 from tf_ssl.errors import UsageError
+from tf_ssl.version import VERSION
 
 FORMAT_VERSION = 1
 START_ENCODER, TRANSFERS = "start.keras", "transfers"
@@ -65,6 +65,11 @@ def read_config(path: Path) -> dict[str, Any] | None:
     return with_tuples(config) | {"requested": with_tuples(config["requested"])}
 
 
+def config_of_encoder(file: Path) -> dict[str, Any] | None:
+    """Returns the settings of the run whose encoder `file` is, if it is one's."""
+    return read_config(file.parent) if file.name == "encoder.keras" else None
+
+
 def read_summary(path: Path) -> dict[str, Any] | None:
     """Returns the result, or None if the run is not finished."""
     return read_json(path / "summary.json")
@@ -74,7 +79,7 @@ def write_config(
     path: Path, settings: Mapping[str, Any], requested: Mapping[str, Any], class_names: list[str]
 ) -> None:
     packages = ("tensorflow", "keras", "numpy", "pillow")
-    versions = {"tf_ssl": tf_ssl.__version__, "python": platform.python_version()}
+    versions = {"tf_ssl": VERSION, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in packages}
     config = {"format_version": FORMAT_VERSION, **settings, "class_names": class_names}
     write_json(path / "config.json", config | {"requested": requested, "versions": versions})
@@ -91,7 +96,7 @@ def finish(path: Path, summary: Mapping[str, Any]) -> None:
 def add_evaluation(path: Path, protocol: str, result: Mapping[str, Any]) -> str:
     """Keeps `result` under `evaluations/`, and returns its name. The numbers give the order."""
     (folder := path / "evaluations").mkdir(exist_ok=True)
-    names = (f"{protocol}-{n}" for n in itertools.count(len(list(folder.glob("*.json"))) + 1))
+    names = (f"{protocol}-{n}" for n in numbers_after(folder))
     name = next(name for name in names if not (folder / f"{name}.json").exists())
     write_json(folder / f"{name}.json", result)
     return name
@@ -106,6 +111,12 @@ def in_order(paths: Iterable[Path]) -> list[Path]:
     """Sorts names such as `knn-3` by their number, and leaves out any others."""
     numbered = ((re.fullmatch(r"\w+-(\d+)", path.stem), path) for path in paths)
     return [path for _, path in sorted((int(m[1]), path) for m, path in numbered if m)]
+
+
+def numbers_after(folder: Path) -> Iterator[int]:
+    """Counts on from the last of the folder's names, so that deleting some keeps the order."""
+    last = in_order(folder.iterdir())[-1:]
+    return itertools.count(1 + sum(int(each.stem.rpartition("-")[2]) for each in last))
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

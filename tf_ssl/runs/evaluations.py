@@ -6,10 +6,11 @@ from typing import Any
 import keras
 
 from tf_ssl.evaluation.verdict import Scores
+from tf_ssl.report.wording import score_text
 from tf_ssl.runs.budget import Timetable
 from tf_ssl.runs.job import Judge
 from tf_ssl.runs.log import MetricsLog
-from tf_ssl.runs.messages import say, score_text
+from tf_ssl.runs.messages import say
 
 
 class Evaluations(keras.callbacks.Callback):

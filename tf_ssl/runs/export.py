@@ -4,7 +4,6 @@ SavedModels are made from reloaded copies, which leaves the training devices out
 """
 
 import contextlib
-import itertools
 import os
 import shutil
 import tempfile
@@ -50,7 +49,7 @@ def add_classifier(
         return None
     folder = run_dir / "classifiers"
     folder.mkdir(exist_ok=True)
-    for number in itertools.count(len(list(folder.iterdir())) + 1):
+    for number in directory.numbers_after(folder):
         with contextlib.suppress(FileExistsError):
             (folder := run_dir / "classifiers" / f"{protocol}-{number}").mkdir()
             break

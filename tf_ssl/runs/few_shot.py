@@ -1,14 +1,12 @@
 """A run that learns from episodes, and is judged on classes that it has never seen."""
 
-from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tf_ssl.augment import transform_sets
 from tf_ssl.data import copies
-from tf_ssl.data.groups import ALONE, Groups
+from tf_ssl.data.groups import Groups
 from tf_ssl.data.image_set import ImageSet
 from tf_ssl.data.sampling import Episode
 from tf_ssl.data.sources import Decoded
@@ -19,14 +17,13 @@ from tf_ssl.evaluation.features import Frozen
 from tf_ssl.evaluation.verdict import Scores, verdict
 from tf_ssl.methods.few_shot import ProtoNet
 from tf_ssl.methods.support import Learner
-from tf_ssl.methods.table import METHODS
 from tf_ssl.report import pictures
-from tf_ssl.runs import assembly, defaults, export, inputs, starts
+from tf_ssl.runs import assembly, defaults, export, starts
 from tf_ssl.runs.best import Best
 from tf_ssl.runs.classification import distinct_transforms
 from tf_ssl.runs.defaults import Values
-from tf_ssl.runs.finished import Run
-from tf_ssl.runs.messages import names_text, say
+from tf_ssl.runs.new_classes import fit_for_episodes, groups_of, report_groups
+from tf_ssl.runs.taught import taught_to
 
 _EPISODES, _QUERIES, _MOST_PER_CLASS = 200, 15, 100  # in the run's own scores
 
@@ -38,7 +35,7 @@ class FewShot:
         self.episode = Episode.of(values)
         self.groups, train = Groups(values["group_by"], data.class_names), data.splits["train"]
         self.train = fit_for_episodes(train, data.class_names, self.episode, "training")
-        taught, held, copied = inputs.taught(values["encoder"]), {}, 0
+        taught, held, copied = taught_to(values["encoder"]), {}, 0
         for name, words in (("val", "validation"), ("test", "test")):
             held[name] = images = data.splits.get(name, train[:0])
             if images:
@@ -91,8 +88,7 @@ class _Judge:
 
     def progress(self) -> Scores:
         scores = self._score(self._job.watched or self._job.scored)
-        step = int(self._model.step.numpy()) // self._values["accumulate"]
-        self.best.note(scores.values["accuracy"], step)
+        self.best.note(scores.values["accuracy"], self._model.steps_done)
         return scores
 
     def conclude(self) -> dict[str, Any]:
@@ -122,54 +118,3 @@ class _Judge:
         )
         values = {"accuracy": float(usual.mean()), "one_shot": float(one_shot.mean())}
         return Scores(values | scoring.health(features[:, 0]), usual)
-
-
-def learner_of(run: Run) -> Learner:
-    """Returns the way of learning new classes that the run was trained for, if any."""
-    config: Mapping[str, Any] = run.config
-    if not METHODS[config["method"]].has_episodes:
-        return Learner()
-    transforms = transform_sets.members(config["transforms"])
-    return Learner(config.get("solver", ProtoNet.solver), transforms, run.summary["scale"])
-
-
-def fit_for_episodes(
-    images: ImageSet,
-    class_names: Sequence[str],
-    episode: Episode,
-    kind: str,
-    ignored: Collection[str] = (),
-) -> ImageSet:
-    """Leaves out repeated images, and the classes that are too small, which it names."""
-    present = set(images.store.split.class_names).difference(ignored)
-    images = images.labeled()
-    images = images[np.sort(np.unique(images.digests, return_index=True)[1])]
-    counts = np.bincount(images.labels, minlength=len(class_names))
-    sizes = {
-        name: count for name, count in zip(class_names, counts, strict=True) if name in present
-    }
-    if small := [name for name, count in sizes.items() if count <= episode.shots]:
-        say(
-            f"Left out of the {kind} episodes, with under {episode.shots + 1} usable images: "
-            f"{names_text(small)}"
-        )
-    if short := [k for k, count in sizes.items() if 0 < count - episode.shots < episode.queries]:
-        say(f"Too small for {episode.queries} queries, so some repeat: {names_text(short)}")
-    if (left := len(sizes) - len(small)) < episode.ways:
-        raise UsageError(
-            f"The {kind} episodes need {episode.ways} classes with at least {episode.shots + 1} "
-            f"images, and there are {left}. Lower --ways or --shots."
-        )
-    return images[counts[images.labels] > episode.shots]
-
-
-def report_groups(images: ImageSet, groups: Groups) -> None:
-    if groups.is_guess and groups_of(images, groups) is not None:
-        say("Scored queries come from other subfolders than their examples (--group_by).")
-
-
-def groups_of(images: ImageSet, groups: Groups) -> np.ndarray | None:
-    """Numbers the groups; an image that has none is its own."""
-    numbers = groups.of(images)
-    is_alone = numbers == ALONE
-    return None if is_alone.all() else np.where(is_alone, -1 - np.arange(len(images)), numbers)

@@ -1,7 +1,7 @@
 """Opens finished runs, and the classifiers that they hold. Loads without Keras."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,24 +28,6 @@ class ClassifierChoice(Settings):
         "For SLA. The default is the one that did best on validation images.",
         None, choices=("si", "ag", "sd"),
     )  # fmt: skip
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SupportSettings(Settings):
-    """New classes."""
-
-    support: str | None = setting(
-        "A few examples of each class, in class subfolders or a CSV file. A classifier is made "
-        "from them at once, with no training. It works with any run.",
-        None,
-    )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class VotingSettings(Settings):
-    """More passes, for more accuracy."""
-
-    ten_crop: bool = setting("Average over four corner crops, the centre and their mirrors.", False)
 
 
 class Run(NamedTuple):
@@ -146,7 +128,8 @@ def open_classifier(run: Run, choice: ClassifierChoice) -> Kept:
             "tf_ssl.evaluate --protocol=compare --data=LABELLED_FOLDER, with this --run_dir. "
             "Or give a few examples of each class as --support."
         )
-    name = choice.classifier or [name for name in kept if kept[name].card.is_default][-1]
+    defaults = [name for name in kept if kept[name].card.is_default] or list(kept)
+    name = choice.classifier or defaults[-1]
     if name not in kept:
         raise UsageError(f"{run.path} has no classifier {name!r}. Choose from {', '.join(kept)}.")
     folder, card = kept[name]
@@ -166,18 +149,6 @@ def open_ensemble(names: list[str], choice: ClassifierChoice) -> list[Kept]:
                 "that were trained on the same ones."
             )
     return members
-
-
-def check_support(values: Mapping[str, Any]) -> None:
-    for name in ("classifier", "head", "embedding"):
-        if values.get(name):
-            raise UsageError(f"--support makes a classifier of its own. Leave out --{name}.")
-
-
-def check_transfer(run: Run, values: Mapping[str, Any], read: Collection[str]) -> None:
-    """Refuses the flags of predict or export that are not `read` for a transfer."""
-    for name in set(values) - {"run_dir", "output", *read}:
-        raise UsageError(f"{run.path} holds a {run.config['method']} model. Leave out --{name}.")
 
 
 def lasting_name(source: str) -> str:

@@ -2,7 +2,6 @@
 
 import zipfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,6 @@ from tf_ssl.data.listing import Source
 from tf_ssl.data.sampling import Episode
 from tf_ssl.errors import UsageError
 from tf_ssl.methods.table import METHODS, TASKS
-from tf_ssl.runs import directory
 from tf_ssl.runs.messages import say
 from tf_ssl.runs.request import Request
 from tf_ssl.runs.settings import RunSettings, declared_defaults
@@ -85,25 +83,6 @@ def read(listed: Listed, side: int, request: Request) -> Inputs:
     for note in (*listed.data.notes, *data.notes):
         say(note)
     return inputs
-
-
-def taught(encoder: str) -> np.ndarray:
-    """Returns the digests of the images whose labels a run's encoder, or its start, was taught."""
-    path = Path(encoder)
-    records = {
-        "encoder.keras": directory.TRAINED_ON,
-        directory.START_ENCODER: directory.START_TRAINED_ON,
-    }
-    record = path.with_name(records[path.name]) if path.name in records else None
-    return np.load(record) if record and record.exists() else np.zeros(0, np.uint64)
-
-
-def record_taught(before: np.ndarray, own: np.ndarray, run_dir: Path) -> None:
-    lists = {directory.START_TRAINED_ON: before, directory.TRAINED_ON: np.union1d(before, own)}
-    for name, digests in lists.items():
-        if len(digests) and not (run_dir / name).exists():
-            with storage.replacing(run_dir / name) as file:
-                np.save(file, digests)
 
 
 def check_trained_on(rows: np.ndarray, request: Request) -> None:

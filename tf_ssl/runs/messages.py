@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from tqdm import tqdm
 
 _SKIPPED_SHOWN = 100
-_PLAIN_NUMBERS = {"spread": "{:.3f}", "rank": "{:.1f}", "rel": "{:.3f}", "rms": "{:.3f}"}
 
 
 def say(message: str) -> None:
@@ -36,10 +35,6 @@ def report_unknown(classes: Sequence[str]) -> None:
 def names_text(names: Sequence[str], most: int = 30) -> str:
     more = f", and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
-
-
-def score_text(name: str, value: float) -> str:
-    return _PLAIN_NUMBERS.get(name, "{:.1%}").format(value)
 
 
 def duration_text(seconds: float) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tf_ssl.evaluation import verdict
 from tf_ssl.report import wording
-from tf_ssl.runs.messages import score_text
+from tf_ssl.report.wording import score_text
 
 _ADVICE = {
     verdict.LEARNED: "The model is clearly better than at its start.",
@@ -42,8 +42,9 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
     if "view_match" in after:
         lines.append("view_match cannot show that the features suit your task; --labeled can.")
     if 0 < (kept := summary["weights_of_step"]) != summary["steps"]:
-        lines.append(f"The weights of step {kept:,} are kept: they did best on validation images.")
-        if "test" not in summary["scored_on"]:
+        where = "by view_match" if "view_match" in after else "on validation images"
+        lines.append(f"The weights of step {kept:,} are kept: they did best {where}.")
+        if "view_match" not in after and "test" not in summary["scored_on"]:
             lines.append("The score is of those images too, which flatters it a little.")
     if summary.get("balance", "none") != "none":
         lines.append(

@@ -17,10 +17,11 @@ from tf_ssl.evaluation.verdict import Scores, verdict
 from tf_ssl.methods.method import Method
 from tf_ssl.networks.encoders import batch_norms
 from tf_ssl.report import pictures
-from tf_ssl.runs import assembly, defaults, export, inputs, starts
+from tf_ssl.runs import assembly, defaults, export, starts
 from tf_ssl.runs.best import Best
 from tf_ssl.runs.defaults import Values
 from tf_ssl.runs.messages import say
+from tf_ssl.runs.taught import taught_to
 
 _MOST_SCORED = 10_000  # in the bank, and among the queries
 _MOST_MATCHED = 500
@@ -41,7 +42,7 @@ class Pretraining:
             seed,
             groups,
             needs_validation=values["keep_best"],
-            taught=inputs.taught(values["encoder"]),
+            taught=taught_to(values["encoder"]),
         )
         self.train = parts.train
         if labeled:
@@ -126,7 +127,7 @@ class _Judge:
 
     def _note_if_best(self) -> None:
         score = -1.0 if self._latest.collapsed else float(self._latest.per_image.mean())
-        self.best.note(score, int(self._model.step.numpy()) // self._values["accumulate"])
+        self.best.note(score, self._model.steps_done)
 
     def conclude(self) -> dict[str, Any]:
         is_scored = not self.best.restore() and self._watched is self._final

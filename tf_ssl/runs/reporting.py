@@ -9,8 +9,8 @@ import numpy as np
 
 from tf_ssl import storage
 from tf_ssl.report import page
+from tf_ssl.report.wording import score_text
 from tf_ssl.runs import directory, outcome, settings
-from tf_ssl.runs.messages import score_text
 
 
 def keep_pictures(run_dir: Path, name: str, arrays: Mapping[str, np.ndarray]) -> None:

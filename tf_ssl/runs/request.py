@@ -108,7 +108,7 @@ def with_encoder_file(given: Mapping[str, Any]) -> dict[str, Any]:
     if (path / "model.safetensors").is_file():
         return {**given, "encoder": catalog.HUB_PREFIX + encoder}
     path = path / "encoder.keras" if path.is_dir() else path
-    config = (directory.read_config(path.parent) if path.name == "encoder.keras" else None) or {}
+    config = directory.config_of_encoder(path) or {}
     fitted = {k: config[k] for k, usual in vars(Ranges()).items() if config.get(k, usual) != usual}
     if config and (path.parent / directory.TRAINED_ON).exists():
         fitted["decoded_side"] = config["decoded_side"]  # or its images would not be recognised
@@ -117,10 +117,9 @@ def with_encoder_file(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _check_encoder(encoder: str) -> None:
     path = Path(encoder)
-    is_of_a_run = path.name == "encoder.keras" and directory.read_config(path.parent)
-    if is_of_a_run:
-        refuse_transfer(path.parent, is_of_a_run)
-    if encoder.endswith(".keras") and not (path.is_file() or is_of_a_run):
+    if config := directory.config_of_encoder(path):
+        refuse_transfer(path.parent, config)
+    elif encoder.endswith(".keras") and not path.is_file():
         raise UsageError(
             f"{encoder} does not exist. Give --encoder a run, a .keras file or a name."
         )

@@ -26,8 +26,8 @@ class RunSettings(Settings):
 
     method: str = setting("How to learn.", "byol", choices=METHODS)
     data: str = setting(
-        "A folder of images (flat, in class subfolders, or train/ beside val/ or test/), or "
-        "tfds:NAME.",
+        "A folder of images (flat, in class subfolders, or train/ beside val/ or test/), a CSV "
+        "file of paths and labels, or tfds:NAME.",
         DIGITS,
     )
     run_dir: str = setting(
@@ -77,7 +77,7 @@ class CourseSettings(Settings):
     )  # fmt: skip
     held_out: float = setting(
         "Share of each class kept out of training, for scoring, when the data has no split for "
-        "that: 0.2 without labels, 0.1 with them, and at most 5,000 images.",
+        "that: 0.2 for byol and simclr, 0.5 of --labeled, 0.1 otherwise, and at most 5,000 images.",
         low=0.001, high=0.9,
     )  # fmt: skip
     group_by: str = setting(
@@ -123,11 +123,13 @@ class OptimizerSettings(Settings):
         1, low=1,
     )  # fmt: skip
     encoder_rate: float = setting(
-        "The encoder's learning rate, as a share of the heads'. Below 1 for a trained encoder.",
+        "The encoder's learning rate, as a share of the heads'. Below 1 when byol or simclr go "
+        "on from a trained encoder.",
         low=0, high=1,
     )  # fmt: skip
     head_warmup: float = setting(
-        "Share of the run in which only the heads learn. Above 0 for a trained encoder.",
+        "Share of the run in which only the heads learn. Above 0 when byol or simclr go on from a "
+        "trained encoder.",
         low=0, high=1,
     )  # fmt: skip
     schedule: str = setting("How the rate falls after warm-up.", choices=("cosine", "drops"))
@@ -249,11 +251,10 @@ def _unread(request: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
         yield name, other, f"--{name} and --{other} both set the length. Give only one."
 
     is_classifier = ENTRIES[method].needs_labels and method not in TASKS
-    dependants = []
-    is_sla_recipe = is_classifier and not ENTRIES[method].has_episodes
-    if request.get("schedule", "drops" if is_sla_recipe else "cosine") != "drops":
+    dependants, descent = [], ENTRIES[method].recipe | dict(request)
+    if descent["schedule"] != "drops":
         dependants.append((["drops", "drop_factors"], "schedule", "=drops"))
-    if request.get("optimizer", "sgd" if is_sla_recipe else "adamw") != "sgd":
+    if descent["optimizer"] != "sgd":
         dependants.append((["nesterov"], "optimizer", "=sgd"))
     if not request.get("balance", "").endswith("drw"):
         dependants.append((["reweight_from"], "balance", "=drw or ldam_drw"))

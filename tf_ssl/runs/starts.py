@@ -14,7 +14,7 @@ from tf_ssl.runs import assembly, directory, export
 
 
 def encoder(values: Mapping[str, Any], any_size: bool) -> keras.Model:
-    """Returns a new ResNet, or a trained encoder."""
+    """Returns a new network, or a trained encoder."""
     name = values["encoder"]
     if catalog.has_weights(name):
         loaded = load_encoder(name)
@@ -41,7 +41,7 @@ def load_encoder(name: str) -> keras.Model:
     if catalog.is_published(name):
         return pretrained(name)
     path = Path(name).expanduser()
-    config = directory.read_config(path.parent) if path.name == "encoder.keras" else None
+    config = directory.config_of_encoder(path)
     if config and not directory.read_summary(path.parent):
         return _encoder_so_far(path.parent, config)
     try:

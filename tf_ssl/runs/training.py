@@ -32,6 +32,7 @@ from tf_ssl.runs.log import MetricsLog
 from tf_ssl.runs.messages import duration_text, say
 from tf_ssl.runs.plan import Plan
 from tf_ssl.runs.progress import Progress
+from tf_ssl.runs.taught import record_taught, taught_to
 
 _FEWEST_SHOWN = 150
 
@@ -88,7 +89,7 @@ def _train(plan: Plan, began: float) -> dict[str, Any]:
         )
     if diverged:
         checkpoints.roll_back()
-    steps_kept = int(model.step.numpy()) // values["accumulate"]
+    steps_kept = model.steps_done
     evaluations.record(steps_kept, judge.progress())
 
     summary = {
@@ -129,7 +130,7 @@ def _write_what_is_missing(plan: Plan, length: Length) -> None:
         directory.write_config(plan.run_dir, request.absolute(settings), requested, names)
     inputs.record(plan.inputs, plan.job.train.rows, plan.request)
     own = plan.job.train[: None if ENTRIES[plan.values["method"]].needs_labels else 0]
-    inputs.record_taught(inputs.taught(plan.values["encoder"]), own.digests, plan.run_dir)
+    record_taught(taught_to(plan.values["encoder"]), own.digests, plan.run_dir)
     start = plan.run_dir / directory.START_ENCODER
     if catalog.has_weights(plan.values["encoder"]) and not start.exists():
         export.save_whole(starts.load_encoder(plan.values["encoder"]), start)

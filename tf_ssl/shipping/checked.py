@@ -1,7 +1,5 @@
 """Exports a model, and hands the file over only if it behaves as the Keras model does."""
 
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,13 +9,13 @@ import numpy as np
 from PIL import Image
 from sklearn.preprocessing import normalize
 
-import tf_ssl
 from tf_ssl.data.image_set import ImageSet
 from tf_ssl.data.listing import Source
 from tf_ssl.errors import UsageError
 from tf_ssl.evaluation.features import Frozen
 from tf_ssl.runs import export, finished, prediction
-from tf_ssl.shipping import formats
+from tf_ssl.shipping import formats, marks
+from tf_ssl.version import VERSION
 
 _CALIBRATED, _CHECKED, _CHECKED_IN_INT8, _BATCH = 200, 64, 2000, 16
 _FLOAT_TOLERANCE = 1e-3
@@ -54,17 +52,13 @@ def write(
     expected = outputs(
         lambda pixels: keras.tree.flatten(model.predict_on_batch(np.float32(pixels)))[-1]
     )
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export") as folder:
-        draft = Path(folder, path.name)
+    with marks.drafted(path) as draft:
         actual = outputs(formats.WRITERS[format](model, about, draft, samples.calibration))
         finding = (
             _judge_int8(actual, expected, samples.labels)
             if int8
             else _judge_float(actual, expected)
         )
-        if path.is_dir():
-            shutil.rmtree(path)
-        draft.replace(path)
     kind = "images" if source else "generated images"
     return f"Checked against Keras on {len(actual):,} {kind}: {finding}."
 
@@ -76,7 +70,7 @@ def _about(run: finished.Run, kept: finished.Kept | None) -> dict[str, Any]:
         "float32 RGB in 0-255, [B, image_size, image_size, 3]. Turn the image upright, lay it on "
         "white, take centre_crop of its middle square, and resize that with antialiased bicubic."
     )
-    about = {"tf_ssl": tf_ssl.__version__, "input": rule, "output": "embedding"}
+    about = {"tf_ssl": VERSION, "input": rule, "output": "embedding"}
     if kept:
         names = ("description", "class_names", "is_multi_label", "unsure_below")
         about |= {"output": "probabilities"} | {name: getattr(kept.card, name) for name in names}

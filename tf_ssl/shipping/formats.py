@@ -15,15 +15,14 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from tf_ssl.runs import export
-from tf_ssl.shipping.marks import METADATA, SAVED_MODEL_METADATA
+from tf_ssl.shipping.marks import METADATA, mark
 
 Runner = Callable[[np.ndarray], np.ndarray]  # from uint8 pixels at the model's size
 
 
 def saved_model(model: keras.Model, about: Mapping[str, Any], path: Path, _: None) -> Runner:
     export.write_saved_model(model, about["input"], about.get("class_names"), path)
-    (path / SAVED_MODEL_METADATA).parent.mkdir()
-    (path / SAVED_MODEL_METADATA).write_text(json.dumps(about, indent=2))
+    mark(path, about)
     loaded = tf.saved_model.load(str(path))
     return lambda pixels: loaded.serve(pixels.astype(np.float32)).numpy()
 

@@ -1,9 +1,14 @@
 """Tells our exports from other files, so that only they are replaced. Loads without Keras."""
 
+import contextlib
 import importlib.util
+import json
 import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tf_ssl import storage
 from tf_ssl.errors import UsageError
@@ -29,6 +34,21 @@ def check_output(format: str, path: Path) -> None:
         raise UsageError(f"Cannot write {path}. Give --output a name in a folder that exists.")
     elif path.exists() and not _is_our_folder(path):
         raise UsageError(f"{path} holds something else, so it stays. Choose another --output.")
+
+
+@contextlib.contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """Yields a place to write to, which replaces `path` if the block raises nothing."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export") as folder:
+        yield (draft := Path(folder, path.name))
+        if path.is_dir():
+            shutil.rmtree(path)
+        draft.replace(path)
+
+
+def mark(saved_model: Path, about: Mapping[str, Any]) -> None:
+    (saved_model / SAVED_MODEL_METADATA).parent.mkdir()
+    (saved_model / SAVED_MODEL_METADATA).write_text(json.dumps(about, indent=2))
 
 
 def _is_our_file(file: BinaryIO) -> bool:

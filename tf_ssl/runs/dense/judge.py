@@ -51,8 +51,7 @@ class DenseJudge:
 
     def progress(self) -> Scores:
         scores = self._score(self._watched).scores
-        step = int(self._model.step.numpy()) // self._values["accumulate"]
-        self.best.note(next(iter(scores.values.values())), step)
+        self.best.note(next(iter(scores.values.values())), self._model.steps_done)
         return scores
 
     def conclude(self) -> dict[str, Any]:

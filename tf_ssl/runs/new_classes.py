@@ -1,0 +1,70 @@
+"""What few-shot training and its evaluation share: the learner, and images fit for episodes."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tf_ssl.augment import transform_sets
+from tf_ssl.data.groups import ALONE, Groups
+from tf_ssl.data.image_set import ImageSet
+from tf_ssl.data.sampling import Episode
+from tf_ssl.errors import UsageError
+from tf_ssl.methods.few_shot import ProtoNet
+from tf_ssl.methods.support import Learner
+from tf_ssl.methods.table import METHODS
+from tf_ssl.runs.finished import Run
+from tf_ssl.runs.messages import names_text, say
+
+
+def learner_of(run: Run) -> Learner:
+    """Returns the way of learning new classes that the run was trained for, if any."""
+    config: Mapping[str, Any] = run.config
+    if not METHODS[config["method"]].has_episodes:
+        return Learner()
+    transforms = transform_sets.members(config["transforms"])
+    return Learner(config.get("solver", ProtoNet.solver), transforms, run.summary["scale"])
+
+
+def fit_for_episodes(
+    images: ImageSet,
+    class_names: Sequence[str],
+    episode: Episode,
+    kind: str,
+    ignored: Collection[str] = (),
+) -> ImageSet:
+    """Leaves out repeated images, and the classes that are too small, which it names."""
+    present = set(images.store.split.class_names).difference(ignored)
+    images = images.labeled()
+    images = images[np.sort(np.unique(images.digests, return_index=True)[1])]
+    counts = np.bincount(images.labels, minlength=len(class_names))
+    sizes = {
+        name: count for name, count in zip(class_names, counts, strict=True) if name in present
+    }
+    if small := [name for name, count in sizes.items() if count <= episode.shots]:
+        say(
+            f"Left out of the {kind} episodes, with under {episode.shots + 1} usable images: "
+            f"{names_text(small)}"
+        )
+    if short := [k for k, count in sizes.items() if 0 < count - episode.shots < episode.queries]:
+        say(f"Too small for {episode.queries} queries, so some repeat: {names_text(short)}")
+    if (left := len(sizes) - len(small)) < episode.ways:
+        raise UsageError(
+            f"The {kind} episodes need {episode.ways} classes with at least {episode.shots + 1} "
+            f"images, and there are {left}. Lower --ways or --shots."
+        )
+    return images[counts[images.labels] > episode.shots]
+
+
+def report_groups(images: ImageSet, groups: Groups) -> None:
+    numbers = groups_of(images, groups) if groups.is_guess else None
+    pairs = set() if numbers is None else set(zip(images.labels, numbers, strict=True))
+    if len(pairs) > len(set(images.labels)):  # some class has several
+        say("Scored queries come from other subfolders than their examples (--group_by).")
+
+
+def groups_of(images: ImageSet, groups: Groups) -> np.ndarray | None:
+    """Numbers the groups; an image that has none is its own."""
+    numbers = groups.of(images)
+    is_alone = numbers == ALONE
+    return None if is_alone.all() else np.where(is_alone, -1 - np.arange(len(images)), numbers)

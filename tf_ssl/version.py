@@ -1,0 +1,3 @@
+"""The version of tf_ssl."""
+
+VERSION = "0.1.0"
