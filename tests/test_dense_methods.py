@@ -19,7 +19,11 @@ MASKS, DEPTHS, BOXES = MASKS.astype(np.int16), np.float32(DEPTHS / 1000), np.flo
 # The replicas get unequal numbers of pixels and boxes that count.
 MASKS[0, :20], DEPTHS[0, :20], BOXES[0, 1] = NO_CLASS, 0, (0, 0, 0, 0, NO_CLASS)
 TASKS = {
-    "segmentation": (Segmentation, {"mask_values": [0, 1, 2]}, MASKS),
+    "segmentation": (
+        Segmentation,
+        {"mask_values": [0, 1, 2], "pixel_shares": [0.64, 0.16, 0.04]},
+        MASKS,
+    ),
     "depth": (Depth, {"typical_depth": 2.0}, DEPTHS),
     "detection": (Detection, {"class_names": NAMES, "anchors": [14, 14]}, BOXES),
 }
@@ -50,10 +54,12 @@ def test_two_replicas_equal_one(task, two_replicas):
     assert largest_change(start, values(alone[0].encoder.trainable_weights)) > 1e-4
 
 
-def test_the_segmentation_loss_is_the_mean_over_the_pixels_that_count():
-    model, images = new_model("segmentation")[0], np.float32(IMAGES)
+@pytest.mark.parametrize(("power", "weights"), [(0, [1, 1, 1]), (0.5, [1, 2, 4])])
+def test_the_segmentation_loss_is_the_mean_over_the_pixels_that_count(power, weights):
+    model, images = new_model("segmentation", favour_rare=power)[0], np.float32(IMAGES)
     logs = log_softmax(model.logits(images, (HEIGHT, WIDTH), training=True), axis=-1)[MASKS >= 0]
-    expected = -logs[np.arange(len(logs)), MASKS[MASKS >= 0]].mean()
+    classes = MASKS[MASKS >= 0]
+    expected = -np.average(logs[np.arange(len(logs)), classes], weights=np.take(weights, classes))
     assert np.mean(model.objective(images, np.int32(MASKS))) == pytest.approx(expected, rel=1e-5)
 
 

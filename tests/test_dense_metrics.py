@@ -26,7 +26,7 @@ def test_an_image_with_a_small_object_that_is_missed_scores_low():
 
 
 def test_depth_errors_are_those_of_scikit_learn_over_valid_pixels():
-    rng, metric, pairs = np.random.default_rng(0), dense.DepthErrors(1.0), []
+    rng, metric, pairs = np.random.default_rng(0), dense.DepthErrors(), []
     for shape in ((5, 9), (20, 30)):
         truth, guess = rng.uniform(1, 4, (2, *shape))
         truth[rng.random(shape) < 0.3] = 0

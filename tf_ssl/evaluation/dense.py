@@ -29,7 +29,7 @@ class Metric(Protocol):
 class Overlap:
     """mIoU: the mean of `TP / (TP + FP + FN)` over the classes that are true or predicted."""
 
-    def __init__(self, mask_values: Sequence[int]) -> None:
+    def __init__(self, mask_values: Sequence[int], **_: Any) -> None:
         self._values = mask_values
         self.confusions = np.zeros((len(mask_values),) * 2, np.int64)
 
@@ -53,7 +53,7 @@ class Overlap:
 class DepthErrors:
     """Over valid pixels: the shares within a factor of 1.25, 1.25^2 and 1.25^3; rel; and rms."""
 
-    def __init__(self, typical_depth: float) -> None:
+    def __init__(self, **_: Any) -> None:
         self._sums, self._count = np.zeros(5), 0
 
     def add(self, truth: np.ndarray, answer: Answer) -> float:

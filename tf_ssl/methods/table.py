@@ -111,6 +111,11 @@ class SegmentationSettings(TaskSettings):
         "Pixels between two features. 8 finds thinner things, at three times the cost.",
         16, choices=(4, 8, 16, 32),
     )  # fmt: skip
+    favour_rare: float = setting(
+        "A class's pixels weigh one over this power of its share. The paper has 0, with which a "
+        "short run gives small classes up.",
+        0.5, low=0, high=1,
+    )  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,8 @@ from tf_ssl.errors import UsageError
 _MOST_CLASSES = 1000
 _RARE = 0.05  # share of the masks
 
+Shares = dict[int, float]  # of a mask's pixels, by value
+
 
 class Map(NamedTuple):
     values: np.ndarray  # [H, W]
@@ -57,19 +59,20 @@ class Masks(Kind):
             raise UnreadableImage("every pixel has the --ignore_label")
         return mask
 
-    def gist(self, mask: Map) -> set[int]:
-        return set(np.unique(mask.values).tolist())
+    def gist(self, mask: Map) -> Shares:
+        values, counts = np.unique(mask.values, return_counts=True)
+        return dict(zip(values.tolist(), (counts / counts.sum()).tolist(), strict=True))
 
-    def labels(self, gist: set[int]) -> set[int]:
-        return gist - {self._settings.ignore_label}
+    def labels(self, gist: Shares) -> set[int]:
+        return set(gist) - {self._settings.ignore_label}
 
-    def learn(self, train: Mapping[str, set[int]], others: Mapping[str, set[int]]) -> list[str]:
+    def learn(self, train: Mapping[str, Shares], others: Mapping[str, Shares]) -> list[str]:
         ignored, given = self._settings.ignore_label, self._settings.classes
         has_ignored = any(ignored in values for values in train.values())
-        train, others = ({k: self.labels(v) for k, v in each.items()} for each in (train, others))
-        names = _listed(given) if given else _found(train, others)
+        labels = [{k: self.labels(v) for k, v in each.items()} for each in (train, others)]
+        names = _listed(given) if given else _found(*labels)
         names.pop(ignored, None)
-        for path, values in {**train, **others}.items():
+        for path, values in (labels[0] | labels[1]).items():
             if strays := values - set(names):
                 raise UsageError(
                     f"{path} holds the label {min(strays)}, which is none of the {len(names):,} "
@@ -88,7 +91,8 @@ class Masks(Kind):
                 f"{next(iter(train))}, hold {len(names):,}. Check them, and --ignore_label."
             )
         self._values = sorted(names)
-        self.facts = {"mask_values": self._values}
+        shares = [sum(each.get(v, 0) for each in train.values()) / len(train) for v in self._values]
+        self.facts = {"mask_values": self._values, "pixel_shares": shares}
         return [names[value] for value in self._values]
 
     def truth(self, mask: Map) -> np.ndarray:

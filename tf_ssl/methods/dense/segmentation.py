@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import KerasTensor as Tensor
 from keras import ops
 
 from tf_ssl.augment.windows import Window
 from tf_ssl.data.dense.targets import NO_CLASS
 from tf_ssl.methods.dense.task import Task
+from tf_ssl.methods.table import SegmentationSettings
 from tf_ssl.networks.dense_heads import fcn, upsampled
 
+_LEAST_SHARE = 1e-3  # or a few stray pixels would outweigh all others
 _LONGEST_SIDE_OF_LOGITS = 2048  # beyond it they would take gigabytes, so the mask is enlarged
 
 
@@ -20,12 +23,22 @@ class Segmentation(Task):
     """Its targets are class indices, [B, H, W], with -1 for pixels that do not count.
 
     Args:
-        mask_values: What a predicted mask holds for each class. `Task` describes the others.
+        mask_values: What a predicted mask holds for each class.
+        pixel_shares: Each class's share of the training pixels.
+        favour_rare: The power of that share which divides the loss. `Task` describes the others.
     """
 
-    def __init__(self, encoder: keras.Model, mask_values: Sequence[int], **kwargs: Any) -> None:
+    def __init__(
+        self,
+        encoder: keras.Model,
+        mask_values: Sequence[int],
+        pixel_shares: Sequence[float],
+        favour_rare: float = SegmentationSettings.favour_rare,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(encoder, **kwargs)
-        self.mask_values = tuple(mask_values)
+        self.mask_values, self.pixel_shares = tuple(mask_values), tuple(pixel_shares)
+        self.favour_rare = favour_rare
         self.head = fcn(self.channels, len(mask_values))
         self.build((None, *self.image_shape))
 
@@ -35,8 +48,12 @@ class Segmentation(Task):
 
     def objective(self, images: Tensor, targets: Tensor) -> Tensor:
         logits = self.logits(images, images.shape[1:3], training=True)
-        losses = ops.sparse_categorical_crossentropy(ops.maximum(targets, 0), logits, True)
-        return self.mean_over(losses, targets > NO_CLASS)
+        classes = ops.maximum(targets, 0)
+        losses = ops.sparse_categorical_crossentropy(classes, logits, from_logits=True)
+        weights = np.maximum(self.pixel_shares, _LEAST_SHARE, dtype=np.float32) ** -self.favour_rare
+        return self.mean_over(
+            losses, ops.where(targets > NO_CLASS, ops.take(weights, classes), 0.0)
+        )
 
     def answer(self, images: Tensor, size: tuple[Any, Any]) -> dict[str, Tensor]:
         longest = max(_LONGEST_SIDE_OF_LOGITS, self.image_size)
@@ -54,4 +71,5 @@ class Segmentation(Task):
         return window.of_maps(ops.cast(targets, "int32"), outside=NO_CLASS)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "mask_values": list(self.mask_values)}
+        lists = {"mask_values": list(self.mask_values), "pixel_shares": list(self.pixel_shares)}
+        return {**super().get_config(), **lists, "favour_rare": self.favour_rare}

@@ -69,11 +69,11 @@ class Task(Method):
         self.loss_tracker.update_state(self.descend(lambda: self.objective(images, targets)))
         return self.get_metrics_result()
 
-    def mean_over(self, losses_bhw: Tensor, counts_bhw: Tensor) -> Tensor:
-        """Returns a loss per image whose mean is that of the counted pixels of all replicas."""
-        counts_bhw = ops.cast(counts_bhw, "float32")
-        everywhere, _ = self.across_replicas(ops.sum(counts_bhw, axis=(1, 2)))
-        return ops.sum(losses_bhw * counts_bhw, (1, 2)) / ops.maximum(ops.mean(everywhere), 1e-6)
+    def mean_over(self, losses_bhw: Tensor, weights_bhw: Tensor) -> Tensor:
+        """Returns a loss per image whose mean is the weighted one over all replicas' pixels."""
+        weights_bhw = ops.cast(weights_bhw, "float32")
+        totals, _ = self.across_replicas(ops.sum(weights_bhw, axis=(1, 2)))
+        return ops.sum(losses_bhw * weights_bhw, axis=(1, 2)) / ops.maximum(ops.mean(totals), 1e-6)
 
     def get_config(self) -> dict[str, Any]:
         config = {name: each for name, each in super().get_config().items() if name != "preprocess"}
