@@ -35,6 +35,7 @@ class ProtoNet(Method):
         queries: Images of each class that it is then scored on.
         transforms: As for `SLA`: "rotation" trains on joint labels, and predicts by aggregation.
         label_smoothing: Share of each target that is spread over the wrong labels.
+        initial_scale: Where the learned factor of the logits starts.
         augment: As for `Supervised`.
         preprocess: As for `BYOL`.
         seed: Fixes the episodes and their augmentation.
@@ -52,6 +53,7 @@ class ProtoNet(Method):
         *,
         transforms: str | Sequence[fixed.Transform] = EpisodeSettings.transforms,
         label_smoothing: float = EpisodeSettings.label_smoothing,
+        initial_scale: float = EpisodeSettings.initial_scale,
         augment: keras.Layer | None = None,
         preprocess: Preprocess | None = None,
         seed: int | None = None,
@@ -60,6 +62,7 @@ class ProtoNet(Method):
         super().__init__(encoder, preprocess, seed, **kwargs)
         EpisodeSettings(ways=ways, shots=shots, queries=queries, label_smoothing=label_smoothing)
         self.augment, self.label_smoothing = augment, label_smoothing
+        self.initial_scale = initial_scale
         self.__dict__.update(
             episode=Episode(ways, shots, queries), transforms=fixed.listed(transforms)
         )
@@ -68,7 +71,8 @@ class ProtoNet(Method):
 
     def build_heads(self, size: tuple[int, int], features: int) -> None:
         self.transforms: list[fixed.Transform] = fixed.checked(self.transforms, self.image_shape)
-        self.scale = self.add_weight((), "ones", autocast=False, name="scale")
+        start = keras.initializers.Constant(self.initial_scale)
+        self.scale = self.add_weight((), start, autocast=False, name="scale")
 
     def objective(self, images: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         """Returns the loss, once for each image, and whether each query is classified rightly."""
@@ -119,6 +123,7 @@ class ProtoNet(Method):
 
     def get_config(self) -> dict[str, Any]:
         own = {"transforms": list(self.transforms), "label_smoothing": self.label_smoothing}
+        own["initial_scale"] = self.initial_scale
         return {**super().get_config(), **self.episode._asdict(), **own, "augment": self.augment}
 
 

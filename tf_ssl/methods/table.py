@@ -89,6 +89,9 @@ class EpisodeSettings(MethodSettings):
     label_smoothing: float = setting(
         "Share of a target given to wrong labels.", 0.0, low=0, high=0.5
     )
+    initial_scale: float = setting(
+        "Where the learned factor of the logits starts; 20 for ridge with adamw.", 1.0, low=1e-3
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -144,7 +144,10 @@ def classification(values: Values, is_trained: bool) -> dict[str, Any]:
 
 
 def few_shot(values: Values, is_trained: bool) -> dict[str, Any]:
-    return classification(values, is_trained) | {"warmup": 0.02}
+    chosen = classification(values, is_trained) | {"warmup": 0.02}
+    if values.get("solver") == "ridge" and values.get("optimizer", chosen["optimizer"]) == "adamw":
+        chosen["initial_scale"] = 20.0  # its logits are tiny, and Adam moves a weight slowly
+    return chosen
 
 
 def dense_network(request: Values, side: int, on_gpu: bool) -> dict[str, Any]:
