@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_ssl.data.image_set import ImageSet
 from tf_ssl.data.in_graph import centre
+from tf_ssl.methods.processor import never_alone
 
 _PIXELS_PER_BATCH = 256 * 32 * 32
 
@@ -32,5 +33,7 @@ class Frozen:
         for start in range(0, len(images), self._batch_size):
             batch = images[start : start + self._batch_size]
             pixels = batch.centres() if isinstance(batch, ImageSet) else batch
-            outputs.append(self._apply(tf.constant(pixels)))
-        return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *outputs)
+            outputs.append(self._apply(tf.constant(never_alone(pixels))))
+        return keras.tree.map_structure(
+            lambda *parts: np.concatenate(parts)[: len(images)], *outputs
+        )

@@ -159,7 +159,7 @@ def dense_network(request: Values, side: int, on_gpu: bool) -> dict[str, Any]:
 
 def dense_batch_size(request: Values, count: int, on_gpu: bool, replicas: int) -> int:
     """A few images hold many pixels, and short runs gain more from steps than from batches."""
-    usual = (8 * replicas if on_gpu else math.lcm(4, replicas)) * request.get("accumulate", 1)
+    usual = (8 * replicas if on_gpu else math.lcm(4, 2 * replicas)) * request.get("accumulate", 1)
     return batch_size({"batch_size": usual, **request}, 0, count, on_gpu, replicas)
 
 

@@ -1,12 +1,12 @@
 """Finds the devices to train on, and the precision that is fastest on them."""
 
 import os
-from pathlib import Path
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_ssl.errors import UsageError
+from tf_ssl.methods import processor
 
 
 class Devices(NamedTuple):
@@ -62,7 +62,7 @@ def set_up(request: str, workers: int = 1, batch_size: int | None = None) -> Dev
                 cpu, [tf.config.LogicalDeviceConfiguration()] * count
             )
         description = f"{os.cpu_count()} CPU cores" + f" as {count} replicas" * (count > 1)
-        precision = _cpu_precision()
+        precision = processor.fastest_precision()
     if workers > 1:
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         return Devices(strategy, on_gpu, precision, f"{description}, on each of {workers} workers")
@@ -83,11 +83,3 @@ def _gpu_precision(gpus: list[tf.config.PhysicalDevice]) -> str:
     return (
         "mixed_bfloat16" if oldest >= (8, 0) else "mixed_float16" if oldest >= (7, 0) else "float32"
     )
-
-
-def _cpu_precision() -> str:
-    """Without instructions for it, or without oneDNN, bfloat16 is slower than float32."""
-    info = Path("/proc/cpuinfo")
-    features = set(info.read_text().split()) if info.exists() else set()
-    has_onednn = os.environ["TF_ENABLE_ONEDNN_OPTS"].lower() in ("1", "true")
-    return "mixed_bfloat16" if has_onednn and features & {"avx512_bf16", "amx_bf16"} else "float32"

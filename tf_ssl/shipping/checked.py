@@ -13,6 +13,7 @@ from tf_ssl.data.image_set import ImageSet
 from tf_ssl.data.listing import Source
 from tf_ssl.errors import UsageError
 from tf_ssl.evaluation.features import Frozen
+from tf_ssl.methods.processor import never_alone
 from tf_ssl.runs import export, finished, prediction
 from tf_ssl.shipping import formats, marks
 from tf_ssl.version import VERSION
@@ -46,8 +47,9 @@ def write(
     samples = _samples(source, about, kept, int8, cache or {})
 
     def outputs(apply: formats.Runner) -> np.ndarray:
-        starts = range(0, len(samples.pixels), _BATCH)
-        return np.concatenate([apply(samples.pixels[i : i + _BATCH]) for i in starts])
+        count = len(samples.pixels)
+        batches = (samples.pixels[i : i + _BATCH] for i in range(0, count, _BATCH))
+        return np.concatenate([apply(never_alone(batch)) for batch in batches])[:count]
 
     expected = outputs(
         lambda pixels: keras.tree.flatten(model.predict_on_batch(np.float32(pixels)))[-1]

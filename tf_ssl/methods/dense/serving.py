@@ -10,13 +10,19 @@ from tf_ssl.data import in_graph
 from tf_ssl.data.settings import Range
 from tf_ssl.methods import serving
 from tf_ssl.methods.dense.task import Task
+from tf_ssl.methods.processor import never_alone
 
 
 def answerer(model: Task) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
     """Returns a function of one uint8 image. It follows the weights, and keeps the precision."""
     traced = tf.function(lambda images: _answers(model, images), autograph=False)
     answers = traced.get_concrete_function(serving.IMAGES)
-    return lambda pixels: {k: v.numpy()[0] for k, v in answers(tf.constant(pixels[None])).items()}
+
+    def answer(pixels: np.ndarray) -> dict[str, np.ndarray]:
+        found = answers(tf.constant(never_alone(pixels[None])))
+        return {name: each.numpy()[0] for name, each in found.items()}
+
+    return answer
 
 
 def export(model: Task, path: Path, integer_range: Range) -> None:
