@@ -1,9 +1,9 @@
 """Serves the pixels of a split: from the cache, or decoded anew where they did not fit in it."""
 
 import concurrent.futures
-import os
 from collections.abc import Iterator
 
+import joblib
 import numpy as np
 import PIL
 from PIL import Image
@@ -17,7 +17,7 @@ from tf_ssl.errors import UsageError
 from tf_ssl.version import VERSION
 
 _IMAGES_PER_TASK = 16
-_THREADS = min(os.cpu_count() or 1, 32)
+_THREADS = min(joblib.cpu_count(), 32)
 # Threads suffice, as Pillow releases the interpreter lock.
 POOL = concurrent.futures.ThreadPoolExecutor(_THREADS)
 

@@ -1,8 +1,8 @@
 """Finds the devices to train on, and the precision that is fastest on them."""
 
-import os
 from typing import NamedTuple
 
+import joblib
 import tensorflow as tf
 
 from tf_ssl.errors import UsageError
@@ -61,7 +61,9 @@ def set_up(request: str, workers: int = 1, batch_size: int | None = None) -> Dev
             tf.config.set_logical_device_configuration(
                 cpu, [tf.config.LogicalDeviceConfiguration()] * count
             )
-        description = f"{os.cpu_count()} CPU cores" + f" as {count} replicas" * (count > 1)
+        cores = joblib.cpu_count()  # those that a container or a scheduler allows
+        description = f"{cores} CPU core" + "s" * (cores > 1)
+        description += f" as {count} replicas" * (count > 1)
         precision = processor.fastest_precision()
     if workers > 1:
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
