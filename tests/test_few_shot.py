@@ -184,6 +184,23 @@ def test_a_run_is_scored_on_classes_that_it_never_saw(ridge_run):
     assert ridge_run.config["batch_size"] == 8
 
 
+@pytest.mark.parametrize(("copies", "is_known"), [(1, False), (8, True)])
+def test_a_misfiled_copy_does_not_make_a_class_known(
+    copies, is_known, ridge_run, tints, tmp_path, capsys
+):
+    data = write_tints(tmp_path / "data", [0, 1], 50, seed=5)
+    for label in (0, 1):
+        (data / f"={label}").rename(data / f"new{label}")
+    for folder in tints.iterdir():  # four of these classes were trained on
+        for file in sorted(folder.iterdir())[:copies]:
+            shutil.copy(file, data / "new0" / f"{folder.name}_{file.name}")
+    run = shutil.copytree(ridge_run.folder, tmp_path / "run")
+    evaluate.main([f"--run_dir={run}", f"--data={data}", *SMALL, "--episodes=5", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    assert result["copies_of_training_images"] == 4 * copies
+    assert result["classes_known_to_the_run"] == ["new0"] * is_known
+
+
 def test_the_protocol_leaves_out_taught_images_and_names_small_classes(
     ridge_run, tints, tmp_path, capsys
 ):

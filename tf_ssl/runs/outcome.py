@@ -57,8 +57,8 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
     if blind := summary.get("blind"):
         guess = "mean depth" if summary["task"] == "depth" else "commonest class"
         lines.append(
-            f"The training images' {guess} at each place, whatever the image shows, has a "
-            f"{summary['metric']} of {blind[summary['metric']]:.1%}. The verdict asks for more."
+            f"To count as learned, a model must also beat a fixed guess: the training images' "
+            f"{guess} at each place, whose {summary['metric']} is {blind[summary['metric']]:.1%}."
         )
     if "one_shot" in after:
         lines.append("To classify new classes, give tf_ssl.predict a few examples as --support.")
