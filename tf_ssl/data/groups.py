@@ -18,11 +18,16 @@ Namer = Callable[[str, str], str | None]
 
 
 class Groups:
-    """Numbers groups, in the same way for every set of images that it is asked about."""
+    """Numbers groups, in the same way for every set of images that it is asked about.
 
-    def __init__(self, group_by: str, class_names: Collection[str]) -> None:
+    A first folder with one of `class_names` is no group, nor is one of `not_groups` at any depth.
+    """
+
+    def __init__(
+        self, group_by: str, class_names: Collection[str], not_groups: Collection[str] = ()
+    ) -> None:
         self.is_guess, self.is_by_folder = group_by == "auto", group_by == "folder"
-        self._name, self._numbers = namer(group_by, class_names), dict[str, int]()
+        self._name, self._numbers = namer(group_by, class_names, not_groups), dict[str, int]()
 
     def of(self, images: ImageSet) -> np.ndarray:
         split = images.store.split
@@ -48,11 +53,13 @@ class Groups:
         return (own != ALONE) & np.isin(own, self.of(others))
 
 
-def namer(group_by: str, class_names: Collection[str] = ()) -> Namer:
+def namer(
+    group_by: str, class_names: Collection[str] = (), not_groups: Collection[str] = ()
+) -> Namer:
     if group_by == "none":
         return lambda name, folder: None
     if group_by in ("auto", "folder"):
-        return _by_folder(set(class_names))
+        return _by_folder(set(class_names), set(not_groups))
     if group_by.startswith("pattern:"):
         return _by_pattern(group_by.removeprefix("pattern:"))
     if match := IN_A_TABLE.fullmatch(group_by):
@@ -63,10 +70,11 @@ def namer(group_by: str, class_names: Collection[str] = ()) -> Namer:
     )
 
 
-def _by_folder(classes: set[str]) -> Namer:
+def _by_folder(classes: set[str], not_groups: set[str]) -> Namer:
     def group(name: str, folder: str) -> str | None:
         folders = name.split("/")[:-1]
-        return next((each for each in folders if each not in classes), None)
+        below_class = folders[1:] if folders and folders[0] in classes else folders
+        return next((each for each in below_class if each not in not_groups), None)
 
     return group
 

@@ -65,7 +65,8 @@ def _partition(data: Decoded, values: Values) -> splits.Parts:
         return splits.partition(data, share, seed, groups, needs_validation=values["keep_best"])
 
     paths = [name for images in data.splits.values() for name in images.names]
-    parts = by(groups := Groups(values["group_by"], not_groups(paths) | set(data.class_names)))
+    groups = Groups(values["group_by"], (), not_groups(paths) | set(data.class_names))
+    parts = by(groups)
     if groups.is_guess and parts.train.classes < cast(AnnotatedSet, data.splits["train"]).classes:
         return by(Groups("none", ()))  # the subfolders are classes
     return parts
