@@ -119,6 +119,27 @@ def test_matching_follows_the_thresholds_the_best_candidate_and_ignored_boxes():
     assert match.classes.numpy()[0, [0, 1, 4]].tolist() == [1, 1, 0]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_gradient_of_crops_is_their_transpose_and_the_same_every_time(seed):
+    rng = np.random.default_rng(seed)
+    corners = np.sort(rng.random((2, 200, 2, 2)), axis=2) * (72, 48)
+    corners[:, 0], corners[:, 1] = 0, [(0, 0), (72, 48)]
+    regions = tf.constant(corners.reshape(2, -1, 4), tf.float32)
+    features, other = (tf.constant(rng.normal(size=(2, 6, 9, 16)), tf.float32) for _ in range(2))
+    upstream = tf.constant(rng.normal(size=(400, 3, 3, 16)), tf.float32)
+
+    def gradient():
+        with tf.GradientTape() as tape:
+            tape.watch(features)
+            crops = boxes.crops(features, regions, 8, 3)
+        return tape.gradient(crops, features, upstream).numpy()
+
+    # Crops are linear in the features, so any others give the exact directional derivative.
+    expected = np.sum(np.float64(boxes.crops(other, regions, 8, 3)) * np.float64(upstream))
+    assert np.sum(gradient() * np.float64(other)) == pytest.approx(expected, abs=0.01)
+    assert len({gradient().tobytes() for _ in range(5)}) == 1
+
+
 def test_crops_sample_the_middles_of_their_cells_and_anchors_sit_on_the_features():
     places = 8 * np.stack(np.meshgrid(np.arange(9), np.arange(6)), axis=-1)[None] + 0.5  # x, y
     crops = boxes.crops(np.float32(places), tf.constant([[[10.0, 4.0, 50.0, 24.0]]]), 8, 2).numpy()

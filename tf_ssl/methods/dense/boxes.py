@@ -4,7 +4,7 @@ A box is (left, top, right, bottom) in pixels. Shapes: B images, N true boxes, R
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -107,10 +107,24 @@ def crops(features: Tensor, boxes_br4: Tensor, stride: int, side: int) -> Tensor
     """Samples the middles of `side` x `side` cells of each box: [B * R, side, side, C]."""
     # With a rim, samples between the outermost features and the image's edge still see them.
     features = ops.pad(ops.cast(features, "float32"), [(0, 0), (1, 1), (1, 1), (0, 0)])
-    batch, height, width, _ = ops.shape(features)
-    first, last = ops.split(ops.reshape(boxes_br4, (-1, 4)), 2, axis=1)
-    inset = (last - first) / (2 * side)
-    places = (ops.concatenate([first + inset, last - inset], axis=1) - 0.5) / stride + 1
-    shares = ops.take(places / far_corner(height - 1, width - 1), [1, 0, 3, 2], axis=1)
-    owners = ops.repeat(ops.arange(batch), ops.shape(boxes_br4)[1])
-    return tf.image.crop_and_resize(features, shares, owners, (side, side))
+    batch, height, width, channels = ops.shape(features)
+    count, (first, last) = ops.shape(boxes_br4)[1], ops.split(boxes_br4, 2, axis=2)
+    middles = ((np.arange(side, dtype=np.float32) + 0.5) / side)[:, None]
+    places_brs2 = (first[:, :, None] + middles * (last - first)[:, :, None] - 0.5) / stride + 1
+    ends = ops.concatenate([places_brs2[:, :, 0], places_brs2[:, :, -1]], axis=2)
+    shares = ops.take(ends / far_corner(height - 1, width - 1), [1, 0, 3, 2], axis=2)
+    owners = ops.repeat(ops.arange(batch), count)
+
+    def gradient(upstream: Tensor) -> Tensor:
+        """In TensorFlow's own, threads race where boxes overlap, so no run could be repeated."""
+        columns = ops.relu(1 - ops.abs(places_brs2[..., :1] - positions(width)))
+        rows = ops.relu(1 - ops.abs(places_brs2[..., 1:] - positions(height)))
+        upstream = ops.reshape(upstream, (batch, count, side, side, channels))
+        across = ops.einsum("brxw,bryxc->brywc", columns, upstream)
+        return ops.einsum("bryh,brywc->bhwc", rows, across)
+
+    def sample(maps: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        flat = ops.reshape(shares, (-1, 4))
+        return tf.image.crop_and_resize(maps, flat, owners, (side, side)), gradient
+
+    return tf.custom_gradient(sample)(features)
