@@ -9,7 +9,7 @@ import tf_ssl
 from tf_ssl.networks.dense_heads import up_projections, upsampled
 from tf_ssl.runs.export import at_size
 
-IMAGES = pixels(1, (70, 90)).astype(np.float32)
+IMAGES = pixels(2, (70, 90)).astype(np.float32)
 
 
 def test_maps_are_the_ends_of_the_stages_and_dilation_keeps_their_values():

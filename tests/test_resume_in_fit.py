@@ -23,7 +23,10 @@ def new_model(rate=0.1, **options):
 
 
 def shuffled():
-    return tf.data.Dataset.from_tensor_slices(IMAGES).shuffle(20, seed=1).batch(6)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # every fit would wait for its thread to end
+    dataset = tf.data.Dataset.from_tensor_slices(IMAGES).shuffle(20, seed=1).batch(6)
+    return dataset.with_options(options)
 
 
 DATA = {
