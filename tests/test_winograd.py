@@ -15,13 +15,25 @@ def direct_sum(images, kernel):
     return np.einsum("bhwcij,ijck->bhwk", windows, kernel)
 
 
-@pytest.mark.parametrize("size", [(1, 1), (3, 3), (4, 4), (7, 5), (8, 8), (2, 9)])
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (3, 3), (4, 4), (7, 5), (8, 8), (2, 9)])
 def test_it_is_the_same_convolution(size):
     rng = np.random.default_rng(0)
     images = rng.normal(size=(3, *size, 32)).astype(np.float32)
     kernel = rng.normal(0, 1 / 17, (3, 3, 32, 5)).astype(np.float32)
     result = winograd.convolve(tf.constant(images), tf.constant(kernel))
     np.testing.assert_allclose(result, direct_sum(images, kernel), atol=3e-5)
+
+
+@pytest.mark.parametrize(("size", "is_used"), [((1, 1), True), ((2, 9), True), ((3, 3), False)])
+def test_maps_smaller_than_the_kernel_always_get_it(size, is_used, monkeypatch):
+    images = tf.ones((2, *size, 128))
+    model = keras.Sequential([keras.Input(images.shape[1:]), layers.Conv2D(128, 3, padding="same")])
+    calls, convolve = [], winograd.convolve
+    monkeypatch.setattr(winograd, "convolve", lambda *both: calls.append(1) or convolve(*both))
+    with winograd.fast_convolutions(model):
+        fast = model(images)
+    assert bool(calls) == is_used
+    np.testing.assert_allclose(fast, model(images), atol=1e-4)
 
 
 def test_training_uses_it_where_it_is_right_and_gets_the_same_weights(monkeypatch):

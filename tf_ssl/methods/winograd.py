@@ -67,7 +67,9 @@ def _the_faster(layer: Conv2D, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tenso
         tiles, pixels = math.ceil(height / 4) * math.ceil(width / 4), height * width
         products = 36 * tiles * (channels * filters + pixels * (channels + filters))
         is_cheaper = 2 * products < 9 * pixels * channels * filters
-        if is_cheaper and (batch is None or batch * tiles >= _FEWEST_TILES):
+        # On AVX2, oneDNN has only slow reference code for the gradient on so small a map.
+        is_tiny = min(height, width) < 3
+        if is_tiny or (is_cheaper and (batch is None or batch * tiles >= _FEWEST_TILES)):
             return convolve(images, tf.convert_to_tensor(kernel))
     return Conv2D.convolution_op(layer, images, kernel)
 
