@@ -181,7 +181,7 @@ def test_a_run_is_scored_on_classes_that_it_never_saw(ridge_run):
     assert ridge_run.summary["scored_on"].endswith("2-way 2-shot episodes of 2 test classes")
     assert ridge_run.summary["images_trained_on"] == 4 * 8
     assert ridge_run.summary["after"]["accuracy"] > 0.9
-    assert ridge_run.config["batch_size"] == 8
+    assert (ridge_run.config["batch_size"], ridge_run.config["initial_scale"]) == (8, 20)
 
 
 @pytest.mark.parametrize(("copies", "is_known"), [(1, False), (8, True)])

@@ -90,7 +90,9 @@ class EpisodeSettings(MethodSettings):
         "Share of a target given to wrong labels.", 0.0, low=0, high=0.5
     )
     initial_scale: float = setting(
-        "Where the learned factor of the logits starts; 20 for ridge with adamw.", 1.0, low=1e-3
+        "Where the learned factor of the logits starts; with adamw, 20 for ridge and 10 for svm.",
+        1.0,
+        low=1e-3,
     )
 
 

@@ -145,8 +145,9 @@ def classification(values: Values, is_trained: bool) -> dict[str, Any]:
 
 def few_shot(values: Values, is_trained: bool) -> dict[str, Any]:
     chosen = classification(values, is_trained) | {"warmup": 0.02}
-    if values.get("solver") == "ridge" and values.get("optimizer", chosen["optimizer"]) == "adamw":
-        chosen["initial_scale"] = 20.0  # its logits are tiny, and Adam moves a weight slowly
+    if values["method"] == "metaoptnet" and values.get("optimizer", chosen["optimizer"]) == "adamw":
+        # Adam moves a weight too slowly to grow the scale from 1 to what these heads need.
+        chosen["initial_scale"] = 20.0 if values.get("solver") == "ridge" else 10.0
     return chosen
 
 
