@@ -22,6 +22,7 @@ STARTS = {
     "ImageNet": (None, STOCK),
     "ImageNet, then BYOL": ("byol", STOCK),
 }
+_PRETRAINING = "--image_size=96", "--view_size=48", "--batch_size=32", "--evaluations=1"
 
 
 def call(command: str, *flags: str) -> bytes:
@@ -33,7 +34,7 @@ def score(start: str, options: argparse.Namespace, flags: list[str]) -> float:
     (method, encoder), data = STARTS[start], f"--data={options.data}"
     folder = options.out / f"{options.task}-{Path(options.data).name}" / start.replace(", ", "_")
     if method:
-        shared = f"--minutes={options.pretraining_minutes}", "--image_size=96", "--evaluations=1"
+        shared = f"--steps={options.pretraining_steps}", *_PRETRAINING
         run_dir = folder / "pretraining"
         call(
             "train",
@@ -54,7 +55,7 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_argument("--task", choices=TASKS, required=True)
     parser.add_argument("--data", required=True)
-    parser.add_argument("--pretraining_minutes", type=float, default=2)
+    parser.add_argument("--pretraining_steps", type=int, default=50)
     parser.add_argument("--start", choices=STARTS, action="append", help="by default, all")
     parser.add_argument("--out", type=Path, default=Path("runs/starts"))
     cut = arguments.index("--") if "--" in arguments else len(arguments)
