@@ -70,7 +70,9 @@ def _the_faster(layer: Conv2D, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tenso
         # On AVX2, oneDNN has only slow reference code for the gradient on so small a map.
         is_tiny = min(height, width) < 3
         if is_tiny or (is_cheaper and (batch is None or batch * tiles >= _FEWEST_TILES)):
-            return convolve(images, tf.convert_to_tensor(kernel))
+            # Or every layer's kernel would be transformed, to four times its size, at the start.
+            with tf.control_dependencies([images]):
+                return convolve(images, tf.convert_to_tensor(kernel))
     return Conv2D.convolution_op(layer, images, kernel)
 
 
