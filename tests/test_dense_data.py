@@ -5,7 +5,7 @@ import numpy as np
 import png
 import pytest
 import tensorflow_datasets as tfds
-from PIL import Image
+from PIL import Image, ImageFilter
 from scenes import HEIGHT, NAMES, WIDTH, coco_json, put, scene, voc_xml, write_scenes
 
 from tf_ssl.data import sources
@@ -75,8 +75,29 @@ def test_other_names_of_splits_and_a_test_list_alone_keep_test_images_out(tmp_pa
         read(tmp_path / "b", "depth")
 
 
-def parts_of(folder, task):
-    values = {"method": task, "group_by": "auto", "split_seed": 0, "keep_best": False}
+def names_for_pretraining(folder):
+    train = sources.open_source(str(folder)).splits["train"]
+    assert not any(train.class_names)
+    return sorted(name.rpartition("/")[2] for name in train.names)
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "case"),
+    [
+        ("unzipped/train", "unzipped/test", str.lower),
+        ("training_set", "test_set", str.lower),
+        ("Train", "Test", str.title),
+    ],
+)
+def test_pretraining_sees_no_mask_and_no_test_image(train, test, case, tmp_path):
+    for split, seeds in ((train, range(2)), (test, [2])):
+        for kind in list(write_scenes(tmp_path / split, seeds).iterdir()):
+            kind.rename(kind.with_name(case(kind.name)))
+    assert names_for_pretraining(tmp_path) == ["0.png", "1.png"]
+
+
+def parts_of(folder, task, split_seed=0):
+    values = {"method": task, "group_by": "auto", "split_seed": split_seed, "keep_best": False}
     return Dense(read(folder, task), values | {"image_size": WIDTH}).parts
 
 
@@ -91,6 +112,41 @@ def test_sequences_are_held_out_whole_but_folders_of_classes_are_not(tmp_path):
     assert len(parts_of(tmp_path / "pets", "detection").train) == 22
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_numbered_sequences_stay_whole_and_a_rare_class_stays_in_training(seed, tmp_path):
+    for i in range(12):
+        image, mask, *_ = scene(i)
+        mask[0, 0] = 3 * (i % 3 == 0)
+        put(tmp_path / "images" / str(i % 3) / f"{i}.png", image)
+        put(tmp_path / "masks" / str(i % 3) / f"{i}.png", mask)
+    held = parts_of(tmp_path, "segmentation", seed).validation
+    assert [name.split("/")[1] for name in held.names] in (["1"] * 4, ["2"] * 4)
+
+
+def test_a_split_without_boxes_is_never_the_score(tmp_path):
+    for split, seeds in {"train": range(3), "val": [3], "test": [4]}.items():
+        write_scenes(tmp_path / split, seeds)
+    put(tmp_path / "test" / "annotations" / "4.xml", voc_xml([]))
+    data = read(tmp_path, "detection")
+    assert (list(data.splits), "1 of test" in data.notes[-1]) == (["train", "val"], True)
+    (held,) = parts_of(tmp_path / "train", "detection").validation.names
+    put(
+        tmp_path / "train" / held.replace("images", "annotations").replace("png", "xml"),
+        voc_xml([]),
+    )
+    with pytest.raises(UsageError, match="No held-out image has a box"):
+        parts_of(tmp_path / "train", "detection")
+
+
+def test_an_image_never_takes_the_annotation_of_another(folder):
+    for kind, suffix in (("images", "png"), ("annotations", "xml")):
+        shutil.copy(folder / kind / f"1.{suffix}", folder / kind / f"0_mask.{suffix}")
+    (folder / "annotations" / "0.xml").unlink()
+    (folder / "masks" / "2.png").rename(folder / "masks" / "2_mask.png")
+    assert list(reasons(read(folder, "detection"))) == ["0.png"]
+    assert list(reasons(read(folder, "segmentation"))) == ["0_mask.png"]
+
+
 def test_a_frame_that_differs_in_a_small_object_is_no_copy(tmp_path):
     write_scenes(tmp_path / "train", range(3))
     write_scenes(tmp_path / "test", range(2))
@@ -102,7 +158,8 @@ def test_a_frame_that_differs_in_a_small_object_is_no_copy(tmp_path):
 
 
 @pytest.mark.parametrize("task", ["segmentation", "detection"])
-def test_pascal_voc_follows_its_lists(task, tmp_path):
+@pytest.mark.parametrize("words", ["train val test", "Train Validation Test"])
+def test_pascal_voc_follows_its_lists(task, words, tmp_path):
     voc = write_scenes(tmp_path / "VOCdevkit" / "VOC2007", range(6))
     for old, new in {
         "images": "JPEGImages",
@@ -111,11 +168,8 @@ def test_pascal_voc_follows_its_lists(task, tmp_path):
     }.items():
         (voc / old).rename(voc / new)
     lists = voc / "ImageSets" / ("Main" if task == "detection" else "Segmentation")
-    for name, text in {
-        "train": "\ufeff0\r\n1\r\n",
-        "val": "2\n",
-        "test": "3 \n4\nlost\n\n",
-    }.items():
+    texts = "\ufeff0\r\n1\r\n", "2\n", "3 \n4\nlost\n\n"
+    for name, text in zip(words.split(), texts, strict=True):
         put(lists / f"{name}.txt", text)
     put(lists / "cat_train.txt", "5 -1\n")
     data = read(tmp_path, task)
@@ -123,6 +177,9 @@ def test_pascal_voc_follows_its_lists(task, tmp_path):
         assert_are_the_scenes(data, task, split, seeds)
     assert list(reasons(data)) == ["lost"]
     assert sorted(truths(read(voc, task, trainval=True))) == [0, 1, 2]
+    assert (
+        names_for_pretraining(tmp_path) == names_for_pretraining(voc.parent) == ["0.png", "1.png"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -139,6 +196,29 @@ def test_coco_files_are_read_with_their_splits(names, tmp_path):
     assert data.class_names == NAMES
     assert_are_the_scenes(data, "detection", "train", range(3))
     assert_are_the_scenes(data, "detection", "val", range(2, 5))
+
+
+@pytest.mark.parametrize("below", ["", "train"])
+def test_the_name_of_a_coco_file_holds_its_images_out_of_pretraining_too(below, tmp_path):
+    for seed in range(5):
+        put(tmp_path / below / "images" / f"{seed}.png", scene(seed)[0])
+    for split, seeds in (("train", [0, 1]), ("val", [2, 3])):
+        put(tmp_path / below / "annotations" / f"instances_{split}.json", coco_json(seeds))
+    data = read(tmp_path, "detection")
+    assert_are_the_scenes(data, "detection", "train", [0, 1])
+    assert_are_the_scenes(data, "detection", "val", [2, 3])
+    assert names_for_pretraining(tmp_path) == ["0.png", "1.png", "4.png"]
+
+
+def test_a_coco_file_takes_the_images_beside_it_and_none_of_another_split(tmp_path):
+    for part, seeds in {"train/a": [0, 1], "train/ab": [1, 2], "test": [3]}.items():
+        for seed in seeds:
+            put(tmp_path / part / "images" / f"{seed}.png", scene(seed)[0])
+        put(tmp_path / part / "annotations" / "instances.json", coco_json({*seeds, 3}))
+    data = read(tmp_path, "detection")
+    names = [name.replace("/images/", "") for name in data.splits["train"].names]
+    assert names == ["train/a0.png", "train/a1.png", "train/ab1.png", "train/ab2.png"]
+    assert list(reasons(data)) == ["3.png"]
 
 
 def test_coco_crowds_strays_and_paths_that_lead_outside(folder):
@@ -214,11 +294,30 @@ def test_a_label_out_of_range_is_refused_by_path_unless_it_is_ignored(folder):
 def test_masks_in_shades_need_a_word_on_their_white(shades, folder):
     for seed in range(8):
         put(folder / "masks" / f"{seed}.png", np.uint8(shades)[scene(seed)[1]])
-    with pytest.raises(UsageError, match="--ignore_label=-1"):
-        read(folder, "segmentation")
-    assert read(folder, "segmentation", ignore_label=-1).class_names == [
-        *map(str, dict.fromkeys(shades))
-    ]
+    values = [*dict.fromkeys(shades)]
+    names = ["sky", "road", "car"][: len(values)]
+    for given in ({}, {"classes": ",".join(names)}):
+        with pytest.raises(UsageError, match="--ignore_label=-1"):
+            read(folder, "segmentation", **given)
+        data = read(folder, "segmentation", ignore_label=-1, **given)
+        assert data.class_names == (names if given else [*map(str, values)])
+        np.testing.assert_array_equal(truths(data)[0], scene(0)[1].clip(max=len(values) - 1))
+
+
+@pytest.mark.parametrize("values", [{}, {"ignore_label": -1}, {"ignore_label": 255}])
+def test_masks_with_soft_edges_are_refused(values, folder):
+    for seed in range(8):
+        mask = Image.fromarray(np.uint8(255 * (scene(seed)[1] > 0)))
+        put(folder / "masks" / f"{seed}.png", mask.filter(ImageFilter.GaussianBlur(2)))
+    with pytest.raises(UsageError, match=r"\.png holds \d+ values, as a mask with soft edges"):
+        read(folder, "segmentation", **values)
+
+
+def test_one_class_beside_the_ignored_label_is_refused_whatever_the_names(folder):
+    for seed in range(8):
+        put(folder / "masks" / f"{seed}.png", np.uint8(255 * (scene(seed)[1] > 0)))
+    with pytest.raises(UsageError, match="needs two classes"):
+        read(folder, "segmentation", ignore_label=255, classes="sky,road")
 
 
 def test_stray_boxes_are_listed_and_their_images_kept(folder):

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from helpers import pixels
 
 from tf_ssl.evaluation.features import Frozen
 from tf_ssl.methods import processor
 from tf_ssl.methods.dense import serving
 
-IMAGES = np.random.default_rng(0).integers(0, 256, (33, 96, 96, 3), np.uint8)
+IMAGES = pixels(33, 96)
 
 
 @pytest.fixture(params=[({"avx2"}, 2), ({"avx2", "avx512f"}, 1)], ids=["avx2", "avx512"])

@@ -65,6 +65,7 @@ def test_a_head_fits_four_images_and_predicts_and_ships_at_their_own_size(
     image, mask, depth, boxes = scene(1)
     large = put(tmp_path / "new" / "in" / "large.png", image.repeat(3, 0).repeat(3, 1))
     put(tmp_path / "new" / "broken.png", "no image")
+    put(large.with_suffix(".xmp"), "a sidecar")
     flags = [f"--run_dir={source}", f"--data={tmp_path / 'new'}", f"--output={tmp_path / 'out'}"]
     assert predict.main(flags) == 0
     export.main([f"--run_dir={result['run_dir']}", f"--output={tmp_path / 'shipped'}"])

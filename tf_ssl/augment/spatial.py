@@ -87,5 +87,10 @@ def _bicubic_weights(
     return weights / ops.sum(weights, axis=-1, keepdims=True)
 
 
+def linear_weights(places_1: Tensor, count: Tensor) -> Tensor:
+    """Returns [..., count]: each pixel's share when interpolating at `places_1`, [..., 1]."""
+    return ops.relu(1 - ops.abs(places_1 - positions(count)))
+
+
 def positions(count: Tensor) -> Tensor:
     return ops.cast(ops.arange(count), "float32")

@@ -32,7 +32,7 @@ def open_folder(name: str) -> Source:
     if not root.is_dir():
         problem = "is a file" if root.exists() else "does not exist"
         raise UsageError(f"{name} {problem}. Give a folder of images, a CSV file or tfds:NAME.")
-    root = _unwrapped(root)
+    root = unwrapped(root)
     folders = _split_folders(root)
     splits = {
         split: _list_split(_undoubled(folder), refuse_splits=split == "train")
@@ -65,6 +65,10 @@ def files_in(folder: Path) -> list[str]:
     return list(_files(folder, "", frozenset(), refuse_splits=False))
 
 
+def folders_in(folder: Path) -> list[Path]:
+    return _contents(folder).folders
+
+
 def split_of(folder: Path, names: Sequence[str], class_names: Sequence[str | None]) -> Split:
     root = "" if folder == Path() else f"{folder}/"
     return Split(
@@ -77,7 +81,7 @@ def split_of(folder: Path, names: Sequence[str], class_names: Sequence[str | Non
     )
 
 
-def _unwrapped(root: Path) -> Path:
+def unwrapped(root: Path) -> Path:
     """Steps into the extra folders that an unpacked archive often has around everything."""
     while True:
         folders, files = _contents(root)

@@ -33,7 +33,5 @@ class Frozen:
         for start in range(0, len(images), self._batch_size):
             batch = images[start : start + self._batch_size]
             pixels = batch.centres() if isinstance(batch, ImageSet) else batch
-            outputs.append(self._apply(tf.constant(never_alone(pixels))))
-        return keras.tree.map_structure(
-            lambda *parts: np.concatenate(parts)[: len(images)], *outputs
-        )
+            outputs.append(never_alone(self._apply, pixels))
+        return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *outputs)

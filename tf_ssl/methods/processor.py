@@ -2,7 +2,9 @@
 
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,12 +16,15 @@ def fastest_precision() -> str:
     return "mixed_bfloat16" if has_bfloat16 else "float32"
 
 
-def never_alone(images: np.ndarray) -> np.ndarray:
-    """Doubles a batch of one where oneDNN would convolve it a hundred times more slowly."""
+def never_alone(apply: Callable[[np.ndarray], Any], images: np.ndarray) -> Any:
+    """Returns `apply(images)` as arrays.
+
+    A batch of one is doubled for it where oneDNN would convolve that a hundred times more slowly.
+    """
     is_slow = _has_onednn() and "avx512f" not in _instructions()
-    if len(images) == 1 and is_slow and not tf.config.get_visible_devices("GPU"):
-        return np.concatenate([images, images])
-    return images
+    doubles = len(images) == 1 and is_slow and not tf.config.get_visible_devices("GPU")
+    outputs = apply(np.concatenate([images, images]) if doubles else images)
+    return tf.nest.map_structure(lambda each: np.asarray(each)[: len(images)], outputs)
 
 
 def _has_onednn() -> bool:

@@ -4,6 +4,7 @@ import keras
 from keras import KerasTensor as Tensor
 from keras import layers, ops
 
+from tf_ssl.augment.spatial import linear_weights, positions
 from tf_ssl.networks.blocks import batch_norm
 
 _WIDEST = 256
@@ -55,9 +56,9 @@ def upsampled(maps: Tensor, stride: int, seen: tuple, size: tuple) -> Tensor:
 
     def weights(axis: int) -> Tensor:
         count, scale = ops.shape(maps)[axis + 1], ops.divide(seen[axis], size[axis])
-        centres = (ops.cast(ops.arange(size[axis]), "float32") + 0.5) * scale - 0.5
+        centres = (positions(size[axis]) + 0.5) * scale - 0.5
         places = ops.clip(centres / stride, 0.0, ops.cast(count - 1, "float32"))
-        return ops.relu(1 - ops.abs(places[:, None] - ops.cast(ops.arange(count), "float32")))
+        return linear_weights(places[:, None], count)
 
     across = ops.matmul(weights(1), ops.cast(maps, "float32"))
     return ops.einsum("yh,bhxc->byxc", weights(0), across)

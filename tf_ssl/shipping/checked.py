@@ -47,9 +47,8 @@ def write(
     samples = _samples(source, about, kept, int8, cache or {})
 
     def outputs(apply: formats.Runner) -> np.ndarray:
-        count = len(samples.pixels)
-        batches = (samples.pixels[i : i + _BATCH] for i in range(0, count, _BATCH))
-        return np.concatenate([apply(never_alone(batch)) for batch in batches])[:count]
+        starts = range(0, len(samples.pixels), _BATCH)
+        return np.concatenate([never_alone(apply, samples.pixels[i : i + _BATCH]) for i in starts])
 
     expected = outputs(
         lambda pixels: keras.tree.flatten(model.predict_on_batch(np.float32(pixels)))[-1]

@@ -4,7 +4,7 @@ import collections
 import contextlib
 from collections.abc import Mapping
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -61,6 +61,11 @@ def annotate(data: sources.Decoded, task: str, values: Mapping[str, Any]) -> sou
         examples = Examples(images.store, kind, partial(reader.upright, frame), seen)
         kept = np.array(list(seen), int)
         splits[name] = AnnotatedSet(images.store, kept, np.zeros_like(kept), examples=examples)
+    known = cast(AnnotatedSet, splits["train"]).classes
+    for name in [name for name in splits if name != "train" and known]:
+        if known.isdisjoint(cast(AnnotatedSet, splits[name]).classes):
+            count = len(splits.pop(name))
+            notes.append(f"Not used, showing none of the training classes: {count:,} of {name}")
     return data._replace(
         splits=splits,
         class_names=kind.learn(gists[True], gists[False]),

@@ -67,8 +67,12 @@ class AnnotatedSet(ImageSet):
         return functools.partial(self._stacked, 1)
 
     @property
+    def labels_of_each(self) -> list[set[Any]]:
+        return [self.examples.kind.labels(each.gist) for each in self._seen]
+
+    @property
     def classes(self) -> set[Any]:
-        return set().union(*(self.examples.kind.labels(each.gist) for each in self._seen))
+        return set().union(*self.labels_of_each)
 
     def differs_from(self, other: Any) -> np.ndarray:
         """A fixed camera's frames can differ in one small object, which their annotations show."""

@@ -16,7 +16,7 @@ from tf_ssl.data.dense.targets import NO_CLASS
 from tf_ssl.data.dense.turning import Size, turned_map
 from tf_ssl.errors import UsageError
 
-_MOST_CLASSES = 1000
+_MOST_CLASSES, _MOST_IN_A_MASK, _WHITE = 1000, 64, 255
 _RARE = 0.05  # share of the masks
 
 Shares = dict[int, float]  # of a mask's pixels, by value
@@ -68,9 +68,12 @@ class Masks(Kind):
 
     def learn(self, train: Mapping[str, Shares], others: Mapping[str, Shares]) -> list[str]:
         ignored, given = self._settings.ignore_label, self._settings.classes
-        has_ignored = any(ignored in values for values in train.values())
         labels = [{k: self.labels(v) for k, v in each.items()} for each in (train, others)]
+        present = sorted(set().union(*labels[0].values()))
+        self._check_holds_classes(train, present)
         names = _listed(given) if given else _found(*labels)
+        if given and present[-1] == _WHITE and len(present) == len(names):  # as in 0 and 255
+            names = dict(zip(present, names.values(), strict=True))
         names.pop(ignored, None)
         for path, values in (labels[0] | labels[1]).items():
             if strays := values - set(names):
@@ -79,17 +82,8 @@ class Masks(Kind):
                     f"classes from {min(names, default=0)} to {max(names, default=0)}. Mend the "
                     "mask, give that label as --ignore_label, or give the --classes."
                 )
-        are_shades = len(names) < 2 or max(names) > 10 * len(names)
-        if has_ignored and are_shades and not self._is_told:
-            raise UsageError(
-                f"The masks hold {', '.join(map(str, sorted(names)))} and {ignored}. If {ignored} "
-                f"is a class, give --ignore_label=-1, and otherwise --ignore_label={ignored}."
-            )
-        if not 2 <= len(names) <= _MOST_CLASSES:
-            raise UsageError(
-                f"Segmentation takes 2 to {_MOST_CLASSES:,} classes, and the masks, such as "
-                f"{next(iter(train))}, hold {len(names):,}. Check them, and --ignore_label."
-            )
+        if len(names) > _MOST_CLASSES:
+            raise UsageError(f"Segmentation takes up to {_MOST_CLASSES:,} classes. Merge some.")
         self._values = sorted(names)
         shares = [sum(each.get(v, 0) for each in train.values()) / len(train) for v in self._values]
         self.facts = {"mask_values": self._values, "pixel_shares": shares}
@@ -101,6 +95,26 @@ class Masks(Kind):
 
     def target(self, truth: np.ndarray, own: Size, size: Size, canvas: Size) -> np.ndarray:
         return _laid_on(resized(truth, size), canvas, NO_CLASS).astype(np.int16)
+
+    def _check_holds_classes(self, train: Mapping[str, Shares], present: list[int]) -> None:
+        ignored, fullest = self._settings.ignore_label, max(train, key=lambda k: len(train[k]))
+        if len(train[fullest]) > _MOST_IN_A_MASK and not self._settings.classes:
+            raise UsageError(
+                f"{fullest} holds {len(train[fullest]):,} values, as a mask with soft edges does. "
+                "Save the masks with a class number for each pixel, or give the --classes."
+            )
+        has_ignored = any(ignored in values for values in train.values())
+        are_shades = len(present) < 2 or present[-1] > 10 * len(present)
+        if has_ignored and are_shades and not self._is_told:
+            raise UsageError(
+                f"The masks hold {', '.join(map(str, present))} and {ignored}. If {ignored} "
+                f"is a class, give --ignore_label=-1, and otherwise --ignore_label={ignored}."
+            )
+        if len(present) < 2:
+            raise UsageError(
+                f"Segmentation needs two classes, and the masks, such as {fullest}, hold one. "
+                "Check them, and --ignore_label."
+            )
 
 
 class Depths(Kind):

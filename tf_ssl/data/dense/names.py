@@ -5,23 +5,28 @@ from pathlib import Path, PurePosixPath
 
 from tf_ssl.data import layout
 from tf_ssl.data.decoding import has_image_suffix
+from tf_ssl.data.folders import folders_in, unwrapped
 
 _IMAGE_FOLDERS = ("images", "JPEGImages")
 ANNOTATION_FOLDERS = {
     "segmentation": ("masks", "SegmentationClass"),
     "depth": ("depth",),
-    "detection": ("annotations", "Annotations"),
+    "detection": ("annotations",),
 }
 _OF_ANY_TASK = [name for names in ANNOTATION_FOLDERS.values() for name in names]
 _ROLES = {name.lower() for name in (*_IMAGE_FOLDERS, *_OF_ANY_TASK)}
 
 
 def is_annotated(root: Path) -> bool:
-    return any(
-        any((base / each).is_dir() for each in _IMAGE_FOLDERS)
-        and any((base / each).is_dir() for each in _OF_ANY_TASK)
-        for base in (root, root / "train")
-    )
+    """Looks for images beside annotations: in `root`, in its splits, or in VOC's years."""
+
+    def has_both(folders: list[Path]) -> bool:
+        path = "".join(f"{each.name}/" for each in folders)
+        return is_in(path, _IMAGE_FOLDERS) and is_in(path, _OF_ANY_TASK)
+
+    top = folders_in(unwrapped(root)) if root.is_dir() else []
+    parts = [each for each in top if layout.split_in(each.name) or (each / "JPEGImages").is_dir()]
+    return has_both(top) or any(has_both(folders_in(each)) for each in parts)
 
 
 def is_annotation(name: str) -> bool:

@@ -4,6 +4,7 @@ Only files that the folder's own listing holds are ever opened, whatever an anno
 """
 
 import collections
+import posixpath
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
@@ -20,7 +21,8 @@ _EXPECTED = {
     "depth": "depth/ beside images/",
     "detection": "a Pascal VOC XML file for each image, or a COCO JSON file",
 }
-_VOC_LIST = re.compile(r"(.*)ImageSets/(Main|Segmentation)/(train|val|test|trainval)\.txt")
+_VOC_LIST = re.compile(r"(.*)ImageSets/(Main|Segmentation)/(\w+)\.txt", re.IGNORECASE)
+_HELD_OUT, _BOTH = ("val", "test"), "trainval"
 
 
 class _Pair(NamedTuple):
@@ -40,9 +42,13 @@ def open_folder(name: str, task: str | None, trainval: bool = False) -> Source:
     annotation_of = _by_name(root, files, images, task)
     pairs = [_Pair(image, annotation_of(image), split_of[image]) for image in images]
     if task == "detection" and not any(pair.annotation.source for pair in pairs):
-        pairs = _from_coco(root, split_of, images)
+        pairs = _from_coco(root, _coco_files(files), split_of, images)
     else:
         pairs = _listed_by_voc(root, files, task, pairs)
+    if task is None:
+        lists = [file for file in _coco_files(files) if _split_in_name(file) in _HELD_OUT]
+        held = {pair.image: pair.split for pair in _from_coco(root, lists, split_of, images)}
+        pairs = [pair._replace(split=held.get(pair.image, pair.split)) for pair in pairs]
 
     splits = collections.defaultdict(list)
     for pair in pairs:
@@ -78,8 +84,8 @@ def _by_name(
 
     def annotation_of(image: str) -> Annotation:
         key = names.key(image)
-        forms = (candidates[key + ending] for ending in ("", "_mask", "_depth"))
-        if not (found := next(filter(None, forms), None)):
+        longer = [key + ending for ending in ("_mask", "_depth") if not namesakes[key + ending]]
+        if not (found := next(filter(None, map(candidates.get, [key, *longer])), None)):
             return Annotation(str(root / image), None, "it has no annotation of the same name")
         if len(found) > 1 or namesakes[key] > 1:
             return Annotation(str(root / image), None, "two files differ only in their extension")
@@ -93,12 +99,13 @@ def _listed_by_voc(
 ) -> list[_Pair]:
     """Shares the pairs out as `ImageSets/` says. With no training list, the rest trains."""
     lists = [match for file in files if (match := _VOC_LIST.fullmatch(file))]
-    own = "Segmentation" if task == "segmentation" else "Main"
+    lists = [each for each in lists if each[3].lower() == _BOTH or layout.is_split_name(each[3])]
+    own = "segmentation" if task == "segmentation" else "main"
     by_key, keys = (
         {names.key(pair.image): pair for pair in pairs},
         collections.defaultdict[str, list[str]](list),
     )
-    for each in [each for each in lists if each[2] == own] or lists:
+    for each in [each for each in lists if each[2].lower() == own] or lists:
         lines = (root / each[0]).read_text("utf-8-sig", "surrogateescape").splitlines()
         paths = (each[1] + line.strip().replace("\\", "/") for line in lines if line.strip())
         listed = [names.key(path if has_image_suffix(path) else f"{path}.jpg") for path in paths]
@@ -106,10 +113,10 @@ def _listed_by_voc(
             raise UsageError(
                 f"{root / each[0]} names none of the images. Give it one name a line, in UTF-8."
             )
-        keys[each[3]] += listed
+        keys[layout.split_in(each[3]) or _BOTH] += listed
     if not keys:
         return pairs
-    whole, held = keys.pop("trainval", by_key), {*keys.get("val", ()), *keys.get("test", ())}
+    whole, held = keys.pop(_BOTH, by_key), {*keys.get("val", ()), *keys.get("test", ())}
     keys.setdefault("train", [key for key in whole if key not in held])
     return [
         by_key.get(key, _absent(key))._replace(split=split)
@@ -118,21 +125,32 @@ def _listed_by_voc(
     ]
 
 
-def _from_coco(root: Path, split_of: Mapping[str, str | None], images: list[str]) -> list[_Pair]:
-    files = [file for file in split_of if file.lower().endswith(".json")]
-    files = [file for file in files if PurePosixPath(file).name.startswith("instances")] or files
+def _coco_files(files: list[str]) -> list[str]:
+    files = [file for file in files if file.lower().endswith(".json")]
+    return [file for file in files if PurePosixPath(file).name.startswith("instances")] or files
+
+
+def _split_in_name(file: str) -> str | None:
+    return layout.split_in(PurePosixPath(file).stem)
+
+
+def _from_coco(
+    root: Path, files: list[str], split_of: Mapping[str, str | None], images: list[str]
+) -> list[_Pair]:
     by_file_name = collections.defaultdict(list)
-    for image in images:
+    for image in images if files else ():
         by_file_name[PurePosixPath(image).name].append(image)
 
     pairs = []
     for file in files:
-        split = split_of[file] or layout.split_in(PurePosixPath(file).stem)
+        home = split_of[file]
+        split = home if home in _HELD_OUT else _split_in_name(file) or home
         for listed, boxes in coco.read(root / file):
             path = PurePosixPath(listed.replace("\\", "/"))
             found = by_file_name.get(path.name, [])
+            found = [each for each in found if not home or split_of[each] in (home, split, None)]
             found = [each for each in found if f"/{each}".endswith(f"/{path}")] or found
-            found = [each for each in found if split_of[each] == split] or found
+            found = _nearest([each for each in found if split_of[each] == split] or found, file)
             if len(found) == 1:
                 annotation = Annotation(f"{root / file}: {listed}", boxes)
                 pairs.append(_Pair(found[0], annotation, split or split_of[found[0]]))
@@ -142,6 +160,12 @@ def _from_coco(root: Path, split_of: Mapping[str, str | None], images: list[str]
     for image, _ in (listed for listed, count in counts.items() if count > 1):
         raise UsageError(f"{root / image} is listed twice in {', '.join(files)}. Keep one.")
     return pairs
+
+
+def _nearest(images: list[str], file: str) -> list[str]:
+    """Returns those that have the most folders in common with `file`."""
+    shared = {each: len(posixpath.commonpath([each, file])) for each in images}
+    return [each for each in images if shared[each] == max(shared.values())]
 
 
 def _absent(name: str) -> _Pair:

@@ -13,7 +13,7 @@ from keras import KerasTensor as Tensor
 from keras import ops
 from keras.utils import bounding_boxes
 
-from tf_ssl.augment.spatial import positions
+from tf_ssl.augment.spatial import linear_weights, positions
 from tf_ssl.data.dense.targets import IGNORED
 
 _FORMAT = "xyxy"
@@ -117,8 +117,8 @@ def crops(features: Tensor, boxes_br4: Tensor, stride: int, side: int) -> Tensor
 
     def gradient(upstream: Tensor) -> Tensor:
         """In TensorFlow's own, threads race where boxes overlap, so no run could be repeated."""
-        columns = ops.relu(1 - ops.abs(places_brs2[..., :1] - positions(width)))
-        rows = ops.relu(1 - ops.abs(places_brs2[..., 1:] - positions(height)))
+        columns = linear_weights(places_brs2[..., :1], width)
+        rows = linear_weights(places_brs2[..., 1:], height)
         upstream = ops.reshape(upstream, (batch, count, side, side, channels))
         across = ops.einsum("brxw,bryxc->brywc", columns, upstream)
         return ops.einsum("bryh,brywc->bhwc", rows, across)

@@ -19,8 +19,7 @@ def answerer(model: Task) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
     answers = traced.get_concrete_function(serving.IMAGES)
 
     def answer(pixels: np.ndarray) -> dict[str, np.ndarray]:
-        found = answers(tf.constant(never_alone(pixels[None])))
-        return {name: each.numpy()[0] for name, each in found.items()}
+        return {name: each[0] for name, each in never_alone(answers, pixels[None]).items()}
 
     return answer
 

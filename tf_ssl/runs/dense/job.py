@@ -1,5 +1,6 @@
 """A run that learns masks, boxes or depth maps."""
 
+import collections
 import pkgutil
 from typing import Any, cast
 
@@ -12,7 +13,7 @@ from tf_ssl.data import splits
 from tf_ssl.data.dense.examples import AnnotatedSet
 from tf_ssl.data.dense.names import not_groups
 from tf_ssl.data.dense.objects import PLAIN
-from tf_ssl.data.groups import Groups
+from tf_ssl.data.groups import ALONE, Groups
 from tf_ssl.data.sources import Decoded
 from tf_ssl.errors import UsageError, first_line
 from tf_ssl.methods.dense import detection
@@ -35,7 +36,9 @@ class Dense:
         if not (parts.validation or (parts.test and not values["keep_best"])):
             raise UsageError(f"{data.name} has too few images to hold any out. Add some.")
         self.train = cast(AnnotatedSet, parts.train).on_canvas(values["image_size"])
-        self.scored = parts.test or parts.validation
+        self.scored = cast(AnnotatedSet, parts.test or parts.validation)
+        if self.train.classes and not self.scored.classes:
+            raise UsageError("No held-out image has a box. Raise --held_out, or add a val/ folder.")
         self.scored_on = parts.describe_scored(len(self.scored))
         self._class_names = data.class_names
         if values["method"] == "detection":
@@ -60,16 +63,38 @@ class Dense:
 
 
 def _partition(data: Decoded, values: Values) -> splits.Parts:
-    def by(groups: Groups) -> Any:
-        share, seed = values["held_out"], values["split_seed"]
-        return splits.partition(data, share, seed, groups, needs_validation=values["keep_best"])
-
+    """Holds out whole groups, but none without which a class could not be learned."""
     paths = [name for images in data.splits.values() for name in images.names]
-    groups = Groups(values["group_by"], (), not_groups(paths) | set(data.class_names))
-    parts = by(groups)
-    if groups.is_guess and parts.train.classes < cast(AnnotatedSet, data.splits["train"]).classes:
-        return by(Groups("none", ()))  # the subfolders are classes
-    return parts
+    classes = {name for name in data.class_names if not name.isdecimal()}  # 7/ may be a patient
+    groups, notes = Groups(values["group_by"], (), not_groups(paths) | classes), []
+    images = cast(AnnotatedSet, data.splits["train"])
+    needed = _sole_holders(images, group_of := groups.of(images))
+    if 2 * len(needed) > len(np.unique(group_of)):
+        needed = []
+        if groups.is_guess:
+            groups = Groups("none", ())
+            notes.append(
+                "Most subfolders have a class of their own, so they are not taken for groups. If "
+                "they are, as with videos or patients, give --group_by=folder."
+            )
+    parts = splits.partition(
+        data,
+        values["held_out"],
+        values["split_seed"],
+        groups,
+        needs_validation=values["keep_best"],
+        taught=images.digests[np.isin(group_of, needed)],
+    )
+    return parts._replace(notes=notes + parts.notes)
+
+
+def _sole_holders(images: AnnotatedSet, group_of: np.ndarray) -> list[int]:
+    """Returns the groups that hold every image of some class."""
+    holders = collections.defaultdict(set)
+    for labels, group in zip(images.labels_of_each, group_of.tolist(), strict=True):
+        for label in labels:
+            holders[label].add(group)
+    return sorted({min(each) for each in holders.values() if len(each) == 1} - {ALONE})
 
 
 def _backbone(values: Values, output_stride: int | None) -> keras.Model:

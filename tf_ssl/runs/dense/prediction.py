@@ -40,6 +40,9 @@ def write(run: Run, source: Source, output: Path, unsure_below: float | None) ->
         for row, name in enumerate(listed.names)
         if not is_annotation(name)
     ]
+    names = [name for listed in source.splits.values() for name in listed.names]
+    if maps := [name for name in filter(decoding.has_image_suffix, names) if is_annotation(name)]:
+        say(f"Passed over {len(maps):,} images in folders of annotations, such as {maps[0]!r}")
     if run.config["method"] != "detection":
         paths = _png_paths(source, places, output)
         written = [
@@ -88,10 +91,15 @@ def _png_paths(source: Source, places: list[Place], output: Path) -> dict[Place,
         parts = PurePosixPath(source.splits[split].names[row]).parts
         below = [part for part in parts if part not in ("/", "..")]  # a table can name any path
         names[split, row] = output.joinpath(*[split] * (len(source.splits) > 1), *below)
-    stems = collections.Counter(name.with_suffix("") for name in names.values())
-    paths = {
-        place: Path(f"{name if stems[name.with_suffix('')] > 1 else name.with_suffix('')}.png")
+    # A file such as a.xmp beside a.jpg must not cost that image its plain name.
+    stems = {
+        place: name.with_suffix("") if decoding.has_image_suffix(name.name) else name
         for place, name in names.items()
+    }
+    counts = collections.Counter(stems.values())
+    paths = {
+        place: Path(f"{names[place] if counts[stem] > 1 else stem}.png")
+        for place, stem in stems.items()
     }
     mark = "\0".join(_MARK).encode()
     for path in filter(Path.exists, paths.values()):
