@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import keras
 import numpy as np
@@ -20,9 +21,11 @@ from sklearn.preprocessing import normalize
 
 import tf_ssl
 from tf_ssl import evaluate, train
-from tf_ssl.data import sampling
+from tf_ssl.data import sampling, sources, splits
+from tf_ssl.data.groups import Groups
 from tf_ssl.errors import UsageError
 from tf_ssl.optimizers import WarmupDrops
+from tf_ssl.runs import skew
 
 COUNTS = (256, 16, 1)
 IMAGES, LABELS = pixels(24), np.array([0] * 17 + [1] * 5 + [2] * 2)
@@ -128,6 +131,21 @@ def test_a_skewed_run_is_balanced_by_default_and_says_so(run, tiny, colours, cap
     evaluate.main([f"--run_dir={done.folder}", f"--data={colours}", "--json"])
     recalls = [each["recall"] for each in json.loads(capsys.readouterr().out)["classes"]]
     assert recalls == [each["recall"] for each in classes]
+
+
+def test_images_taken_back_for_the_tail_bring_no_copy_into_the_test(tmp_path):
+    write_colours(tmp_path / "train", 20, 0, CLASSES)
+    write_colours(tmp_path / "test", 5, 1, CLASSES)
+    for file in (tmp_path / "train" / CLASSES[0]).iterdir():
+        shutil.copy(file, tmp_path / "test" / CLASSES[0] / f"copy_{file.name}")
+    data = sources.decode(sources.open_source(str(tmp_path)), 8, {})
+    parts = splits.partition(data, 0.2, 0, Groups("none", ()), needs_validation=True)
+    tailed = skew.long_tailed(parts, data.splits["train"], data.class_names, 4, 0)
+    assert np.bincount(tailed.train.labels).tolist() == [20, 10, 5]
+    assert (len(tailed.test), tailed.copies) == (15, 20)
+    uneven = parts.train[parts.train.labels > 0] + parts.train[:2]
+    with pytest.raises(UsageError, match=r"16 images of .*, which has 2\."):
+        skew.long_tailed(parts._replace(train=uneven), uneven, data.class_names, 4, 0)
 
 
 def test_a_class_of_one_image_is_named_and_balanced_accuracy_counts_classes_alike(

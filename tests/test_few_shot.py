@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import pixels, tiny_encoder
+from helpers import pixels, tiny_encoder, write_images
 from PIL import Image
 from scipy import special
 
@@ -19,6 +19,7 @@ from tf_ssl.data.sampling import Episode, Episodes
 from tf_ssl.errors import UsageError
 from tf_ssl.methods.support import Learner
 from tf_ssl.networks import few_shot
+from tf_ssl.runs import new_classes
 
 SMALL = ["--ways=2", "--shots=2", "--queries=2"]
 TINTS = [(r, g, b) for r in (0, 120) for g in (0, 120) for b in (0, 120)]
@@ -64,6 +65,25 @@ def test_episodes_are_of_distinct_classes_and_keep_queries_apart_from_their_supp
             assert len({*rows[:3]}) == 3
             assert not {*rows[:3]} & {*rows[3:]}
             assert labels[rows[0]] > 1 or not {*groups[rows[:3]]} & {*groups[rows[3:]]}
+
+
+@pytest.mark.parametrize("sizes", [(30, 3), (3, 30), (5, 1), (4, 4, 1), (2, 2, 2, 2)])
+def test_queries_leave_the_supports_groups_wherever_a_group_can_be_spared(sizes):
+    groups = np.arange(len(sizes)).repeat(sizes)
+    episodes = Episodes(0, np.zeros_like(groups), Episode(1, 5, 4), 9, groups)
+    for rows in map(episodes.rows, range(40)):
+        assert len({*rows[:5]}) == 5
+        assert {*groups[rows[:5]]}.isdisjoint(groups[rows[5:]])
+
+
+def test_classes_that_must_be_scored_within_their_groups_are_named(tmp_path, capsys):
+    for name, sizes in {"wide": (3, 1), "narrow": (2, 2)}.items():
+        for i, size in enumerate(sizes):
+            write_images(tmp_path / name / f"{name}{i}", size)
+    data = sources.decode(sources.open_source(str(tmp_path)), 8, {})
+    groups = Groups("auto", data.class_names)
+    new_classes.report_groups(data.splits["train"], groups, data.class_names, shots=3)
+    assert capsys.readouterr().err.strip().endswith("flatters them: 'narrow'")
 
 
 def listed(**splits):
@@ -120,6 +140,15 @@ def test_only_classes_large_enough_are_held_out_and_test_wins_a_class_that_val_h
         listed(train="ab", val="cd", test="cd"), "auto", Episode(2, 1, 1), 0
     )
     assert classes_of(shared) == {"train": {"a", "b"}, "test": {"c", "d"}}
+
+
+def test_an_added_class_moves_no_training_class_into_the_scored_ones():
+    for seed in range(10):
+        before, after = (
+            classes_of(class_splits.shared_out(listed(train=names), "auto", Episode(3, 0, 1), seed))
+            for names in ("bcdefghijklmn", "abcdefghijklmn")
+        )
+        assert before["train"] <= after["train"]
 
 
 def test_the_loss_is_the_cross_entropy_of_the_queries_joint_labels():
@@ -184,6 +213,23 @@ def test_a_run_is_scored_on_classes_that_it_never_saw(ridge_run):
     assert (ridge_run.config["batch_size"], ridge_run.config["initial_scale"]) == (8, 20)
 
 
+def test_classes_that_the_start_was_taught_are_never_scored_as_new(run, tiny, tmp_path, capsys):
+    old = write_tints(tmp_path / "old", [0, 1], 30)
+    start = run(tiny, "--method=supervised", f"--data={old}", "--steps=1", "--evaluations=1")
+    write_tints(data := tmp_path / "new" / "train", [2, 3], 5)
+    write_tints(data.with_name("test"), [0, 4], 30)
+    flags = "--method=protonet", f"--encoder={start.folder}", f"--data={data.parent}", *SMALL
+    with pytest.raises(UsageError, match="was taught 1 of the 2 test classes"):
+        train.main([*flags, f"--run_dir={tmp_path / 'run'}"])
+    write_tints(data.with_name("test"), [5], 9)
+    assert (
+        run(*flags, "--steps=1", "--evaluations=1").summary["scored_on"].endswith("2 test classes")
+    )
+    said = capsys.readouterr().err
+    assert "taught them: '=0'" in said
+    assert "Too small for 15 queries, so some repeat: '=5'" in said
+
+
 @pytest.mark.parametrize(("copies", "is_known"), [(1, False), (8, True)])
 def test_a_misfiled_copy_does_not_make_a_class_known(
     copies, is_known, ridge_run, tints, tmp_path, capsys
@@ -238,11 +284,14 @@ def test_the_protocol_on_a_byol_run_is_5_way_5_shot_and_at_chance_on_noise(byol_
 
 
 @pytest.mark.parametrize("kind", ["episodes", "byol"])
-def test_support_classifies_new_classes_and_ships(kind, ridge_run, byol_run, tmp_path):
+def test_support_classifies_new_classes_and_ships(
+    kind, ridge_run, byol_run, tmp_path, monkeypatch, capsys
+):
     folder = ridge_run.folder if kind == "episodes" else byol_run
     support = write_tints(write_tints(tmp_path / "support", [1, 2], 1), [4], 3)
     images, before = write_tints(tmp_path / "new", [1, 2, 4], 4, seed=1), sorted(folder.rglob("*"))
-    flags = [f"--run_dir={folder}", f"--support={support}"]
+    monkeypatch.setenv("HOME", str(tmp_path))
+    flags = [f"--run_dir={folder}", f"--support=~/{support.name}"]
     predict.main([*flags, f"--data={images}", f"--output={tmp_path / 'p.csv'}"])
     rows = list(csv.DictReader((tmp_path / "p.csv").open(encoding="utf-8-sig")))
     assert len(rows) == 12
@@ -250,6 +299,7 @@ def test_support_classifies_new_classes_and_ships(kind, ridge_run, byol_run, tmp
         assert all(row["label"] == "'" + row["path"].split("/")[-2] for row in rows)
 
     export.main([*flags, f"--output={tmp_path / 'shipped'}"])
+    assert "against Keras on 5 images" in capsys.readouterr().out
     files = tf.constant([tf.io.read_file(row["path"]).numpy() for row in rows])
     shipped = tf.saved_model.load(tmp_path / "shipped").signatures["from_bytes"](files)
     assert ["'" + each.decode() for each in shipped["label"].numpy()] == [

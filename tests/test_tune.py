@@ -2,7 +2,8 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import write_images
+import tensorflow as tf
+from helpers import CLASSES, write_colours, write_images
 
 from tf_ssl import command_line, tune
 from tf_ssl.augment.settings import ViewSettings
@@ -93,6 +94,32 @@ def test_test_images_take_no_part_and_the_file_trains(run, tiny, colours, tmp_pa
     assert "scored by labels" in (tmp_path / "a.cfg").read_text()
     assert (tmp_path / "a.cfg").read_text() == (tmp_path / "b.cfg").read_text()
     assert run(tiny, f"--flagfile={tmp_path / 'a.cfg'}", "--steps=1").status == 0
+
+
+def test_labels_rank_the_trials_even_where_a_class_has_one_group_left(
+    tried, tiny, tmp_path, capsys
+):
+    for i, name in enumerate(CLASSES):
+        for j in range(2):
+            write_colours(tmp_path / "made", 15, 2 * i + j, [name])
+            shutil.move(tmp_path / "made" / name, tmp_path / "data" / name / f"slide{i}{j}")
+    search(tiny, tmp_path / "data", tmp_path / "f.cfg", "--minutes=2")
+    assert "scored by labels" in (printed := capsys.readouterr()).out
+    assert "within groups" in printed.err
+
+
+def test_a_batch_too_large_is_named_and_a_smaller_one_may_follow(
+    tried, tiny, colours, tmp_path, monkeypatch
+):
+    def out_of_memory(*_):
+        raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trials.Trials, "run", out_of_memory)
+        with pytest.raises(UsageError, match="Lower --batch_size"):
+            search(tiny, colours, tmp_path / "f.cfg", "--batch_size=32")
+    search(tiny, colours, tmp_path / "f.cfg", "--batch_size=8", "--minutes=2")
+    assert len(tried) == 2
 
 
 def test_without_labels_it_says_so(tried, tiny, tmp_path, capsys):

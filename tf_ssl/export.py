@@ -74,7 +74,7 @@ def run(values: Mapping[str, Any]) -> str:
         or values.get("support")
         or (kept.card.data if kept else opened.config["data"])
     )
-    if not (settings.data or sources.is_catalog(data) or Path(data).exists()):
+    if not (settings.data or sources.is_catalog(data) or Path(data).expanduser().exists()):
         if settings.int8:
             raise UsageError(
                 f"--int8 needs images like the model's own, and {data} is gone. Give --data."

@@ -42,10 +42,11 @@ def main(arguments: list[str]) -> int:
     from tf_ssl.runs import inputs
 
     opened = command_line.open_and_start(lambda: inputs.open_sources(asked.values), values)
-    from tf_ssl.runs import plan  # needs TensorFlow
+    from tf_ssl.runs import failures, plan  # needs TensorFlow
     from tf_ssl.search import study
 
-    finding = study.search(plan.make(asked, *opened), settings, journal, began)
+    with failures.explained(made := plan.make(asked, *opened), "Lower --batch_size."):
+        finding = study.search(made, settings, journal, began)
     kept = ("method", "group_by", *vars(ViewSettings()))
     fixed = request.absolute({name: given[name] for name in kept if name in given})
     fixed["split_seed"] = given.get("seed", 0)  # the same images are held out, and were never used

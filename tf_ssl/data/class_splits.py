@@ -117,7 +117,8 @@ def _at_random(names: list[str], episode: Episode, seed: int, source: str) -> di
             f"half of them to score on, and {source} has {len(names)}. Add images, {fewer}, or "
             "train with --method=sla."
         )
-    left, held = [names[i] for i in np.random.default_rng(seed).permutation(len(names))], {}
+    # Added classes leave the order of the others as it is, so that few change sides.
+    left, held = sorted(names, key=lambda name: digest(ascii((seed, name)).encode())), {}
     for name, share in _SHARES.items():
         count = max(round(share * len(names)), ways)
         if len(left) - count >= ways:

@@ -54,7 +54,7 @@ class Episodes:
     """Says which images each step takes: episode by episode, class by class, support first.
 
     A class needs more images than `shots`. If it has too few for its queries, they repeat. With
-    `groups`, no query shares a group with its support, wherever the class has another.
+    `groups`, no query shares a group with its support, wherever the class can spare one.
     """
 
     def __init__(
@@ -92,14 +92,17 @@ class Episodes:
         _, shots, queries = self._episode
         rows = rng.permutation(members)
         others = rows[shots:]
-        if self._groups is not None:
-            is_spared = self._groups[rows] == self._groups[rows[-1]]  # to draw queries from
-            if np.sum(~is_spared) >= shots:
-                rows = rows[~is_spared][:shots]
-                others = rng.permutation(
-                    members[~np.isin(self._groups[members], self._groups[rows])]
-                )
+        if self._groups is not None and (spare := can_be_spared(self._groups[rows], shots)).any():
+            is_spared = self._groups[rows] == self._groups[rows[spare][-1]]  # to draw queries from
+            rows = rows[~is_spared][:shots]
+            others = rng.permutation(members[~np.isin(self._groups[members], self._groups[rows])])
         return np.concatenate([rows[:shots], np.resize(others, queries)])
+
+
+def can_be_spared(groups: np.ndarray, shots: int) -> np.ndarray:
+    """Says for each image of a class whether `shots` others lie outside its group."""
+    _, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    return len(groups) - sizes[places] >= shots
 
 
 def long_tail(largest: int, classes: int, ratio: float) -> np.ndarray:

@@ -23,7 +23,6 @@ from tf_ssl.runs.finished import Card, Kept, Run
 from tf_ssl.runs.taught import taught_to
 
 _MOST_PER_CLASS = 600  # as in the standard sets
-_STRAY_COPIES, _STRAY_SHARE = 9, 0.1  # CIFAR-100 has some images under two classes
 
 
 def score(
@@ -53,7 +52,7 @@ def score(
     )
     images = per_class(images, max(_MOST_PER_CLASS, episode.size), seed)
     groups = Groups(settings.group_by or run.config["group_by"], names)
-    new_classes.report_groups(images, groups)
+    new_classes.report_groups(images, groups, names, episode.shots)
     features = _features(Backbone.of(run), learner, images)
     each = episodes.accuracies(
         features,
@@ -66,7 +65,7 @@ def score(
     )
     used = [names[label] for label in np.unique(images.labels)]
     known = run.config["class_names"] if METHODS[run.config["method"]].needs_labels else []
-    in_part = [names[label] for label in _taught_classes(data.splits["all"].labels, is_taught)]
+    in_part = [names[i] for i in new_classes.taught_classes(data.splits["all"].labels, is_taught)]
     if seen := sorted(set(used) & {*run.summary.get("classes_used", known), *in_part}):
         messages.say(
             "The run was trained or validated on these classes, so they are not new to it, and "
@@ -113,12 +112,6 @@ def from_support(run: Run, source: Source, folder: Path, values: Mapping[str, An
     return Kept(
         export.add_classifier(model, card, images.digests, folder, "support") or folder, card
     )
-
-
-def _taught_classes(labels: np.ndarray, is_taught: np.ndarray) -> np.ndarray:
-    """Returns those that the run or its start learned, by more than a few misfiled copies."""
-    counts, sizes = np.bincount(labels, is_taught), np.bincount(labels)
-    return np.flatnonzero(counts > np.minimum(_STRAY_COPIES, _STRAY_SHARE * sizes))
 
 
 def _decoded(

@@ -55,7 +55,7 @@ class Classification:
         if ratio := values["imbalance"]:
             # Held-out images that give the final score must all stay.
             pool = data.splits["train"].labeled() if parts.test and not limit else parts.train
-            parts = skew.long_tailed(parts, pool, len(data.class_names), ratio, seed)
+            parts = skew.long_tailed(parts, pool, data.class_names, ratio, seed)
         skew.report_unvalidated(parts, data.class_names)
         self.train = parts.train
         self._counts = np.bincount(self.train.labels, minlength=len(data.class_names))

@@ -22,7 +22,8 @@ from tf_ssl.runs import assembly, defaults, export, starts
 from tf_ssl.runs.best import Best
 from tf_ssl.runs.classification import distinct_transforms
 from tf_ssl.runs.defaults import Values
-from tf_ssl.runs.new_classes import fit_for_episodes, groups_of, report_groups
+from tf_ssl.runs.messages import names_text, say
+from tf_ssl.runs.new_classes import fit_for_episodes, groups_of, report_groups, taught_classes
 from tf_ssl.runs.taught import taught_to
 
 _EPISODES, _QUERIES, _MOST_PER_CLASS = 200, 15, 100  # in the run's own scores
@@ -32,30 +33,34 @@ class FewShot:
     """A `Job`. The splits of `data` have no class in common."""
 
     def __init__(self, data: Decoded, values: Values) -> None:
-        self.episode = Episode.of(values)
-        self.groups, train = Groups(values["group_by"], data.class_names), data.splits["train"]
-        self.train = fit_for_episodes(train, data.class_names, self.episode, "training")
+        names, self.episode = data.class_names, Episode.of(values)._replace(queries=_QUERIES)
+        self.groups, train = Groups(values["group_by"], names), data.splits["train"]
+        self.train = fit_for_episodes(train, names, Episode.of(values), "training")
         taught, held, copied = taught_to(values["encoder"]), {}, 0
         for name, words in (("val", "validation"), ("test", "test")):
             held[name] = images = data.splits.get(name, train[:0])
             if images:
-                is_known = copies.among(images, train) | np.isin(images.digests, taught)
-                images, copied = images[~is_known], copied + int(is_known.sum())
-                held[name] = fit_for_episodes(images, data.class_names, self.episode, words)
+                is_taught = np.isin(images.digests, taught)
+                old = taught_classes(images.labels, is_taught)
+                known = [names[label] for label in old]
+                _report_known(known, len(np.unique(images.labels)), self.episode.ways, words)
+                is_copy = copies.among(images, train) | is_taught
+                copied += int(is_copy.sum())
+                images = images[~is_copy & ~np.isin(images.labels, old)]
+                held[name] = fit_for_episodes(images, names, self.episode, words, ignored=known)
         if values["keep_best"] and not held["val"]:
             raise UsageError("--keep_best needs validation classes. Add a val/ folder of some.")
         self.parts = Parts(self.train, held["val"], held["test"], copied, 0, False, self.groups, [])
-        self.scored = per_class(held["test"] or held["val"], _MOST_PER_CLASS, 0)
-        self.watched = per_class(held["val"], _MOST_PER_CLASS, 0) if held["test"] else self.scored
+        most = max(_MOST_PER_CLASS, self.episode.shots + _QUERIES)
+        self.scored = per_class(held["test"] or held["val"], most, 0)
+        self.watched = per_class(held["val"], most, 0) if held["test"] else self.scored
         kind = "test" if held["test"] else "held-out"
         self.scored_on = (
             f"{_EPISODES} {self.episode.ways}-way {self.episode.shots}-shot episodes of "
             f"{len(np.unique(self.scored.labels)):,} {kind} classes"
         )
-        self.classes_used = [
-            data.class_names[label] for label in np.union1d(self.train.labels, held["val"].labels)
-        ]
-        report_groups(self.scored, self.groups)
+        self.classes_used = [names[i] for i in np.union1d(self.train.labels, held["val"].labels)]
+        report_groups(self.scored, self.groups, names, self.episode.shots)
         self.settled: dict[str, Any] = {"transforms": distinct_transforms(self.train, values)}
 
     def defaults(self, values: Values, on_gpu: bool, is_trained: bool) -> dict[str, Any]:
@@ -66,6 +71,16 @@ class FewShot:
 
     def judge(self, model: ProtoNet, values: Values) -> "_Judge":
         return _Judge(self, model, values)
+
+
+def _report_known(known: list[str], classes: int, ways: int, kind: str) -> None:
+    if known and classes - len(known) < ways:
+        raise UsageError(
+            f"--encoder was taught {len(known):,} of the {classes:,} {kind} classes, so too few "
+            f"are new to it. Put {ways} new ones in test/, or start from a run without labels."
+        )
+    if known:
+        say(f"Left out of the {kind} episodes, as --encoder was taught them: {names_text(known)}")
 
 
 class _Judge:
@@ -111,7 +126,7 @@ class _Judge:
 
     def _score(self, images: ImageSet) -> Scores:
         features, groups = self._frozen(images), groups_of(images, self._job.groups)
-        episode = self._job.episode._replace(queries=_QUERIES)
+        episode = self._job.episode
         usual, one_shot = (
             episodes.accuracies(features, images.labels, self._learner, each, _EPISODES, 0, groups)
             for each in (episode, episode._replace(shots=1))

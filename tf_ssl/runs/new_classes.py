@@ -8,13 +8,15 @@ import numpy as np
 from tf_ssl.augment import transform_sets
 from tf_ssl.data.groups import ALONE, Groups
 from tf_ssl.data.image_set import ImageSet
-from tf_ssl.data.sampling import Episode
+from tf_ssl.data.sampling import Episode, can_be_spared
 from tf_ssl.errors import UsageError
 from tf_ssl.methods.few_shot import ProtoNet
 from tf_ssl.methods.support import Learner
 from tf_ssl.methods.table import METHODS
 from tf_ssl.runs.finished import Run
 from tf_ssl.runs.messages import names_text, say
+
+_STRAY_COPIES, _STRAY_SHARE = 9, 0.1  # CIFAR-100 has some images under two classes
 
 
 def learner_of(run: Run) -> Learner:
@@ -56,11 +58,24 @@ def fit_for_episodes(
     return images[counts[images.labels] > episode.shots]
 
 
-def report_groups(images: ImageSet, groups: Groups) -> None:
-    numbers = groups_of(images, groups) if groups.is_guess else None
-    pairs = set() if numbers is None else set(zip(images.labels, numbers, strict=True))
-    if len(pairs) > len(set(images.labels)):  # some class has several
+def taught_classes(labels: np.ndarray, is_taught: np.ndarray) -> np.ndarray:
+    """Returns those that an encoder learned, by more than a few misfiled copies."""
+    counts, sizes = np.bincount(labels, is_taught), np.bincount(labels)
+    return np.flatnonzero(counts > np.minimum(_STRAY_COPIES, _STRAY_SHARE * sizes))
+
+
+def report_groups(images: ImageSet, groups: Groups, class_names: Sequence[str], shots: int) -> None:
+    if (numbers := groups_of(images, groups)) is None:
+        return
+    by_class = {class_names[i]: numbers[images.labels == i] for i in np.unique(images.labels)}
+    mixed = [name for name, own in by_class.items() if not can_be_spared(own, shots).any()]
+    if groups.is_guess and len(mixed) < len(by_class):
         say("Scored queries come from other subfolders than their examples (--group_by).")
+    if mixed and (len(set(numbers)) > len(by_class) or not groups.is_guess):
+        say(
+            f"With no group to spare beside {shots} examples, these classes are scored within "
+            f"their groups, which flatters them: {names_text(mixed)}"
+        )
 
 
 def groups_of(images: ImageSet, groups: Groups) -> np.ndarray | None:

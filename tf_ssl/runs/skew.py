@@ -13,20 +13,28 @@ from tf_ssl.runs.messages import names_text, say
 _SKEWED = 3  # times as many images in the largest class as in the smallest
 
 
-def long_tailed(parts: Parts, pool: ImageSet, classes: int, ratio: float, seed: int) -> Parts:
+def long_tailed(parts: Parts, pool: ImageSet, names: list[str], ratio: float, seed: int) -> Parts:
     """Thins out the training images; the first class keeps the most.
 
     Where a class of the standard size needs them, held-out images of `pool` are taken back.
     """
-    sizes = sampling.long_tail(np.bincount(pool.labels).max(), classes, ratio)
+    counts = np.bincount(pool.labels, minlength=len(names))
+    sizes = sampling.long_tail(counts.max(), len(names), ratio)
+    if len(short := np.flatnonzero(2 * counts < sizes)):
+        raise UsageError(
+            f"--imbalance={ratio:g} needs {sizes[short[0]]:,} images of {names[short[0]]!r}, which "
+            f"has {counts[short[0]]:,}. It is for classes of about equal size; leave it out."
+        )
     kept = splits.per_class(parts.train, sizes[parts.train.labels], seed)
     spare = pool[~np.isin(pool.rows, parts.train.rows)]
-    lacking = sizes - np.bincount(kept.labels, minlength=classes)
+    lacking = sizes - np.bincount(kept.labels, minlength=len(names))
     taken_back = splits.per_class(spare, lacking[spare.labels], seed)
     validation = parts.validation
     if taken_back and not (validation := splits.apart_from(validation, taken_back, parts.groups)):
         raise UsageError(f"--imbalance={ratio:g} leaves no image to validate on. Raise it.")
-    return parts._replace(train=kept + taken_back, validation=validation)
+    test = (taken_back and splits.apart_from(parts.test, taken_back, parts.groups)) or parts.test
+    copies = parts.copies + len(parts.test) - len(test)
+    return parts._replace(train=kept + taken_back, validation=validation, test=test, copies=copies)
 
 
 def default_balance(counts: np.ndarray, for_skewed: str) -> str:

@@ -1,14 +1,8 @@
 """Carries out a plan, from its start or its last checkpoint: trains, judges and exports."""
 
-import contextlib
-import re
 import time
-from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
-from tf_ssl.errors import Stopped, UsageError
 from tf_ssl.evaluation.features import Frozen
 from tf_ssl.methods import workers
 from tf_ssl.methods.checkpointing import Checkpointing
@@ -20,6 +14,7 @@ from tf_ssl.runs import (
     budget,
     directory,
     export,
+    failures,
     fitting,
     inputs,
     reporting,
@@ -35,12 +30,15 @@ from tf_ssl.runs.progress import Progress
 from tf_ssl.runs.taught import record_taught, taught_to
 
 _FEWEST_SHOWN = 150
+_FOR_LESS_MEMORY = (
+    "In a new --run_dir, lower --batch_size, or give the same one with a higher --accumulate."
+)
 
 
 def train(plan: Plan, began: float) -> dict[str, Any]:
     """Writes the run directory and returns its summary. `began` is a `time.monotonic()`."""
     _announce(plan)
-    with _explained(plan):
+    with failures.explained(plan, _FOR_LESS_MEMORY):
         summary = _train(plan, began)
         workers.from_each(plan.devices.strategy, 0)  # the others wait for the chief's export
     return summary
@@ -134,27 +132,6 @@ def _write_what_is_missing(plan: Plan, length: Length) -> None:
     start = plan.run_dir / directory.START_ENCODER
     if catalog.has_weights(plan.values["encoder"]) and not start.exists():
         export.save_whole(starts.load_encoder(plan.values["encoder"]), start)
-
-
-@contextlib.contextmanager
-def _explained(plan: Plan) -> Iterator[None]:
-    """Turns the failures that TensorFlow reports at length into their cause."""
-    try:
-        yield
-    except tf.errors.OpError as error:
-        if raised_while_reading := re.search(r"UsageError: (.*)", error.message):
-            raise UsageError(raised_while_reading[1]) from error
-        if "No space left" in error.message or "quota" in error.message:
-            raise Stopped(f"The disk of {plan.run_dir} is full.") from error
-        if isinstance(error, tf.errors.ResourceExhaustedError) and "OOM" in error.message:
-            raise UsageError(
-                "The batch does not fit in memory. In a new --run_dir, lower --batch_size, or give "
-                "the same one with a higher --accumulate."
-            ) from error
-        if workers.count(plan.devices.strategy) > 1:
-            cause = error.message.strip().splitlines()[-1][:200]
-            raise Stopped(f"Another worker has failed, or cannot be reached ({cause}).") from error
-        raise
 
 
 def _announce(plan: Plan) -> None:

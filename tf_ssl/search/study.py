@@ -52,7 +52,7 @@ def search(plan: Plan, settings: TuneSettings, journal: Path, began: float) -> F
     if plan.inputs.class_names and not trials.has_labels:
         say(f"Beside the held-out ones, under {FEWEST_LABELS} labels are left: too few to rank by.")
     study = _open(journal, plan, [score, settings.steps])
-    if "steps" not in study.user_attrs:
+    if not _finished(study):
         study.set_user_attr("steps", settings.steps or _steps(plan, settings.minutes))
     steps = study.user_attrs["steps"]
     say(f"Trials of {steps:,} steps on {len(plan.job.train):,} images, scored by {score}.")
@@ -104,7 +104,7 @@ def _open(journal: Path, plan: Plan, choices: list[Any]) -> optuna.Study:
     flags = {k: v for k, v in plan.request.given.items() if k not in (*CIRCUMSTANCES, *SOURCES)}
     images = digest(plan.job.train.identity + plan.job.parts.train.identity)
     identity = [sorted(as_flags(flags)), *choices, images]
-    if study.user_attrs.get("identity", identity) != identity:
+    if _finished(study) and study.user_attrs["identity"] != identity:
         raise UsageError(
             f"{journal} holds a search with other images or flags. Choose another --output, or "
             "delete that file."

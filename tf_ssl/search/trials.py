@@ -9,9 +9,12 @@ import numpy as np
 
 from tf_ssl.augment.views import View
 from tf_ssl.data import splits
+from tf_ssl.data.groups import Groups
+from tf_ssl.data.image_set import ImageSet
 from tf_ssl.evaluation import scoring
 from tf_ssl.evaluation.features import Frozen
 from tf_ssl.runs import fitting
+from tf_ssl.runs.messages import say
 from tf_ssl.runs.plan import Plan
 from tf_ssl.search.policies import Policy
 
@@ -30,9 +33,7 @@ class Trials:
     def __init__(self, plan: Plan) -> None:
         self._plan, seed, parts = plan, plan.values["seed"], plan.job.parts
         labeled = parts.train.labeled().sample(_MOST_LABELS, seed)
-        self._halves = [labeled, labeled]
-        if labeled:
-            self._halves = [*splits.hold_out(labeled, 0.5, seed, parts.groups.of(labeled))]
+        self._halves = _halves(labeled, parts.groups, seed)
         self.has_labels = 2 * len(self._halves[1]) >= FEWEST_LABELS
         size, images = plan.values["image_size"], plan.job.train
         sample = images.sample(_MOST_IMAGES, seed)
@@ -63,3 +64,14 @@ class Trials:
             hits = [scoring.with_labels(frozen, *way).per_image for way in ways]
             scores["labels"] = float(np.concatenate(hits).mean())
         return scores
+
+
+def _halves(labeled: ImageSet, groups: Groups, seed: int) -> tuple[ImageSet, ImageSet]:
+    if not labeled:
+        return labeled, labeled
+    by_group = splits.hold_out(labeled, 0.5, seed, groups.of(labeled))
+    by_image = splits.hold_out(labeled, 0.5, seed)
+    if 2 * len(by_group[1]) < FEWEST_LABELS <= 2 * len(by_image[1]):
+        say("The classes have too few groups to halve, so trials are scored within groups.")
+        return by_image
+    return by_group

@@ -36,8 +36,8 @@ class Dense:
         if not (parts.validation or (parts.test and not values["keep_best"])):
             raise UsageError(f"{data.name} has too few images to hold any out. Add some.")
         self.train = cast(AnnotatedSet, parts.train).on_canvas(values["image_size"])
-        self.scored = cast(AnnotatedSet, parts.test or parts.validation)
-        if self.train.classes and not self.scored.classes:
+        self.scored = parts.test or parts.validation
+        if self.train.classes and not cast(AnnotatedSet, self.scored).classes:
             raise UsageError("No held-out image has a box. Raise --held_out, or add a val/ folder.")
         self.scored_on = parts.describe_scored(len(self.scored))
         self._class_names = data.class_names
