@@ -65,8 +65,8 @@ def _methods() -> dict[str, dict[str, Cell]]:
         "MT": cell("mt"),
         **{f"SLA+{head.upper()}": cell("sla", head) for head in ("si", "sd", "ag")},
         "Ten-crop": cell("supervised", evaluate=("--ten_crop",)),
-        "IE": cell("supervised", ensemble=True),
-        "IE+SLA+AG": cell("sla", evaluate=("--head=ag",), ensemble=True),
+        "Ensemble": cell("supervised", ensemble=True),
+        "Ensemble of SLA+AG": cell("sla", evaluate=("--head=ag",), ensemble=True),
     }
     return {name: {"Accuracy": each} for name, each in cells.items()}
 
