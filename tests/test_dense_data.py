@@ -87,6 +87,7 @@ def names_for_pretraining(folder):
         ("unzipped/train", "unzipped/test", str.lower),
         ("training_set", "test_set", str.lower),
         ("Train", "Test", str.title),
+        ("train/train", "test/test", str.lower),
     ],
 )
 def test_pretraining_sees_no_mask_and_no_test_image(train, test, case, tmp_path):
@@ -96,8 +97,31 @@ def test_pretraining_sees_no_mask_and_no_test_image(train, test, case, tmp_path)
     assert names_for_pretraining(tmp_path) == ["0.png", "1.png"]
 
 
-def parts_of(folder, task, split_seed=0):
-    values = {"method": task, "group_by": "auto", "split_seed": split_seed, "keep_best": False}
+def test_annotations_beside_the_training_classes_change_nothing(tmp_path):
+    write_scenes(tmp_path / "test_masks", [0])
+    for i, name in enumerate(("cat", "dog")):
+        put(tmp_path / "train" / name / "a.png", scene(i)[0])
+    assert sources.open_source(str(tmp_path)).splits["train"].class_names == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("files", "count"),
+    [
+        ({"instances_val.json": [3]}, 3),
+        ({"annotations/instances_val.json": range(4)}, 4),
+        ({"annotations/eval_log.json": None}, 4),
+    ],
+)
+def test_json_files_hold_images_out_of_pretraining_but_never_stop_it(files, count, tmp_path):
+    for seed in range(4):
+        put(tmp_path / "images" / f"{seed}.png", scene(seed)[0])
+    for name, seeds in files.items():
+        put(tmp_path / name, coco_json(seeds) if seeds else "{}\n{}")
+    assert len(names_for_pretraining(tmp_path)) == count
+
+
+def parts_of(folder, task, split_seed=0, group_by="auto"):
+    values = {"method": task, "group_by": group_by, "split_seed": split_seed, "keep_best": False}
     return Dense(read(folder, task), values | {"image_size": WIDTH}).parts
 
 
@@ -121,6 +145,27 @@ def test_numbered_sequences_stay_whole_and_a_rare_class_stays_in_training(seed, 
         put(tmp_path / "masks" / str(i % 3) / f"{i}.png", mask)
     held = parts_of(tmp_path, "segmentation", seed).validation
     assert [name.split("/")[1] for name in held.names] in (["1"] * 4, ["2"] * 4)
+
+
+def test_groups_hold_even_where_most_have_a_class_of_their_own(tmp_path):
+    for i, part in enumerate(["train/v3", "train/v4", "train/v0", "test/v3", "test/v1"] * 2):
+        image, mask, *_ = scene(i)
+        mask[0, 0] = int(part[-1])
+        put(tmp_path / part.replace("/", "/images/") / f"{i}.png", image)
+        put(tmp_path / part.replace("/", "/masks/") / f"{i}.png", mask)
+    parts = parts_of(tmp_path, "segmentation")
+    assert (len(parts.test), parts.related) == (2, 2)
+    for seed in range(3):
+        held = parts_of(tmp_path / "train", "segmentation", seed, "folder").validation
+        assert {name.split("/")[1] for name in held.names} == {"v0"}
+
+
+def test_blank_masks_of_a_test_split_add_no_class(tmp_path):
+    for split, seed in (("train", 0), ("train", 1), ("test", 2)):
+        write_scenes(tmp_path / split, [seed])
+        put(tmp_path / split / "masks" / f"{seed}.png", (scene(seed)[1] + 1) * (split == "train"))
+    data = read(tmp_path, "segmentation")
+    assert (data.class_names, list(data.splits)) == (["1", "2", "3"], ["train"])
 
 
 def test_a_split_without_boxes_is_never_the_score(tmp_path):
@@ -183,7 +228,12 @@ def test_pascal_voc_follows_its_lists(task, words, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "names", [("{}2017", "annotations/instances_{}2017.json"), ("{}", "{}/_annotations.coco.json")]
+    "names",
+    [
+        ("{}2017", "annotations/instances_{}2017.json"),
+        ("{}", "{}/_annotations.coco.json"),
+        ("{}", "{}/test_tubes.json"),
+    ],
 )
 def test_coco_files_are_read_with_their_splits(names, tmp_path):
     for split, seeds in (("train", range(3)), ("val", range(2, 5))):
@@ -286,6 +336,10 @@ def test_a_label_out_of_range_is_refused_by_path_unless_it_is_ignored(folder):
     for values in ({}, {"classes": "3"}, {"classes": "sky,red,green"}):
         with pytest.raises(UsageError, match=r"masks/5\.png holds the label 40"):
             read(folder, "segmentation", **values)
+    with_void = shutil.copytree(folder, folder.with_name("with_void"))
+    put(with_void / "masks" / "0.png", np.uint8([255, 1, 2])[scene(0)[1]])
+    with pytest.raises(UsageError, match=r"masks/5\.png holds the label 40"):
+        read(with_void, "segmentation")
     data = read(folder, "segmentation", ignore_label=40, classes="sky, red, green")
     assert (data.class_names, truths(data)[5][0, 0]) == (["sky", "red", "green"], -1)
 

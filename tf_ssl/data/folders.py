@@ -35,7 +35,7 @@ def open_folder(name: str) -> Source:
     root = unwrapped(root)
     folders = _split_folders(root)
     splits = {
-        split: _list_split(_undoubled(folder), refuse_splits=split == "train")
+        split: _list_split(undoubled(folder), refuse_splits=split == "train")
         for split, folder in (folders or {"train": root}).items()
     }
     if not splits["train"].size:
@@ -96,7 +96,7 @@ def unwrapped(root: Path) -> Path:
         root = folders[0]
 
 
-def _undoubled(folder: Path) -> Path:
+def undoubled(folder: Path) -> Path:
     """Steps from train/ into train/train/, which is how an archive of one split unpacks."""
     inner = folder / folder.name
     return inner if inner.is_dir() and _contents(folder) == ([inner], []) else folder

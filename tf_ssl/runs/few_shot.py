@@ -43,7 +43,7 @@ class FewShot:
                 is_taught = np.isin(images.digests, taught)
                 old = taught_classes(images.labels, is_taught)
                 known = [names[label] for label in old]
-                _report_known(known, len(np.unique(images.labels)), self.episode.ways, words)
+                _report_known(known, len(np.unique(images.labels)), self.episode.ways, name)
                 is_copy = copies.among(images, train) | is_taught
                 copied += int(is_copy.sum())
                 images = images[~is_copy & ~np.isin(images.labels, old)]
@@ -73,14 +73,14 @@ class FewShot:
         return _Judge(self, model, values)
 
 
-def _report_known(known: list[str], classes: int, ways: int, kind: str) -> None:
+def _report_known(known: list[str], classes: int, ways: int, split: str) -> None:
     if known and classes - len(known) < ways:
         raise UsageError(
-            f"--encoder was taught {len(known):,} of the {classes:,} {kind} classes, so too few "
-            f"are new to it. Put {ways} new ones in test/, or start from a run without labels."
+            f"--encoder was taught {len(known):,} of the {classes:,} {split} classes, so too few "
+            f"are new to it. Put {ways} new ones in {split}/, or start from a run without labels."
         )
     if known:
-        say(f"Left out of the {kind} episodes, as --encoder was taught them: {names_text(known)}")
+        say(f"Left out of the {split} classes, as --encoder was taught them: {names_text(known)}")
 
 
 class _Judge:

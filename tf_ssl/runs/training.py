@@ -24,7 +24,7 @@ from tf_ssl.runs import (
 from tf_ssl.runs.evaluations import Evaluations
 from tf_ssl.runs.length import Length, choose_length
 from tf_ssl.runs.log import MetricsLog
-from tf_ssl.runs.messages import duration_text, say
+from tf_ssl.runs.messages import duration_text, names_text, say
 from tf_ssl.runs.plan import Plan
 from tf_ssl.runs.progress import Progress
 from tf_ssl.runs.taught import record_taught, taught_to
@@ -136,12 +136,11 @@ def _write_what_is_missing(plan: Plan, length: Length) -> None:
 
 def _announce(plan: Plan) -> None:
     values, names = plan.values, plan.inputs.class_names
-    listed = ", ".join(map(repr, names[:4])) + (", ..." if len(names) > 4 else "")
     views = f", views of {values['view_size']}" if "view_size" in values else ""
     parts = f" in {values['accumulate']} parts" if values["accumulate"] > 1 else ""
     say(
         f"Data:      {len(plan.job.train):,} images to train on; scored on {plan.job.scored_on}\n"
-        f"Classes:   {f'{len(names):,} ({listed})' if names else 'none'}\n"
+        f"Classes:   {f'{len(names):,} ({names_text(names, 4)})' if names else 'none'}\n"
         f"Encoder:   {values['encoder']} at {values['image_size']} pixels{views}\n"
         f"Optimizer: {values['optimizer']}, learning rate {values['learning_rate']:g}, "
         f"batch {values['batch_size']}{parts}\n"

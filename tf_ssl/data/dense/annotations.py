@@ -38,7 +38,7 @@ def annotate(data: sources.Decoded, task: str, values: Mapping[str, Any]) -> sou
     readers = {name: _Reader(images.store.split, kind) for name, images in data.splits.items()}
     frame, notes = _usual_frame(data, readers, AnnotationSettings.pick(values).annotated)
     skipped, splits = list(data.skipped), dict(data.splits)
-    gists: dict[bool, dict[str, Any]] = {True: {}, False: {}}
+    gists: dict[str, dict[str, Any]] = {name: {} for name in splits}
     for name, images in data.splits.items():
         reader, rows = readers[name], images.rows.tolist()
         seen, failures = dict[int, Seen](), {}
@@ -47,7 +47,7 @@ def annotate(data: sources.Decoded, task: str, values: Mapping[str, Any]) -> sou
             if isinstance(look, str):
                 failures[path] = look
                 continue
-            seen[row], gists[name == "train"][path] = look, look.gist
+            seen[row], gists[name][path] = look, look.gist
             if look.flaws:
                 reason = f"{', and '.join(look.flaws)}; the rest is used"
                 skipped.append({"path": path, "reason": reason})
@@ -66,9 +66,10 @@ def annotate(data: sources.Decoded, task: str, values: Mapping[str, Any]) -> sou
         if known.isdisjoint(cast(AnnotatedSet, splits[name]).classes):
             count = len(splits.pop(name))
             notes.append(f"Not used, showing none of the training classes: {count:,} of {name}")
+    others = {k: v for name in splits if name != "train" for k, v in gists[name].items()}
     return data._replace(
         splits=splits,
-        class_names=kind.learn(gists[True], gists[False]),
+        class_names=kind.learn(gists["train"], others),
         unknown_classes=list(kind.unknown),
         skipped=skipped,
         notes=[*data.notes, *notes],

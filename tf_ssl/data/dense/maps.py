@@ -1,7 +1,7 @@
 """Masks and depth maps: annotations with a value for each pixel."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -70,8 +70,8 @@ class Masks(Kind):
         ignored, given = self._settings.ignore_label, self._settings.classes
         labels = [{k: self.labels(v) for k, v in each.items()} for each in (train, others)]
         present = sorted(set().union(*labels[0].values()))
-        self._check_holds_classes(train, present)
-        names = _listed(given) if given else _found(*labels)
+        self._check_holds_classes(train, present, found := _found(*labels))
+        names = _listed(given) if given else found
         if given and present[-1] == _WHITE and len(present) == len(names):  # as in 0 and 255
             names = dict(zip(present, names.values(), strict=True))
         names.pop(ignored, None)
@@ -96,7 +96,9 @@ class Masks(Kind):
     def target(self, truth: np.ndarray, own: Size, size: Size, canvas: Size) -> np.ndarray:
         return _laid_on(resized(truth, size), canvas, NO_CLASS).astype(np.int16)
 
-    def _check_holds_classes(self, train: Mapping[str, Shares], present: list[int]) -> None:
+    def _check_holds_classes(
+        self, train: Mapping[str, Shares], present: list[int], usual: Collection[int]
+    ) -> None:
         ignored, fullest = self._settings.ignore_label, max(train, key=lambda k: len(train[k]))
         if len(train[fullest]) > _MOST_IN_A_MASK and not self._settings.classes:
             raise UsageError(
@@ -104,7 +106,7 @@ class Masks(Kind):
                 "Save the masks with a class number for each pixel, or give the --classes."
             )
         has_ignored = any(ignored in values for values in train.values())
-        are_shades = len(present) < 2 or present[-1] > 10 * len(present)
+        are_shades = len(present) < 2 or max(usual, default=0) > 10 * len(usual)
         if has_ignored and are_shades and not self._is_told:
             raise UsageError(
                 f"The masks hold {', '.join(map(str, present))} and {ignored}. If {ignored} "

@@ -5,8 +5,9 @@ from pathlib import Path, PurePosixPath
 
 from tf_ssl.data import layout
 from tf_ssl.data.decoding import has_image_suffix
-from tf_ssl.data.folders import folders_in, unwrapped
+from tf_ssl.data.folders import folders_in, undoubled, unwrapped
 
+COCO_PREFIX = "instances"  # of its files of boxes
 _IMAGE_FOLDERS = ("images", "JPEGImages")
 ANNOTATION_FOLDERS = {
     "segmentation": ("masks", "SegmentationClass"),
@@ -18,15 +19,22 @@ _ROLES = {name.lower() for name in (*_IMAGE_FOLDERS, *_OF_ANY_TASK)}
 
 
 def is_annotated(root: Path) -> bool:
-    """Looks for images beside annotations: in `root`, in its splits, or in VOC's years."""
+    """Looks for images beside annotations: in `root`, in its training split, or in VOC's years."""
 
-    def has_both(folders: list[Path]) -> bool:
-        path = "".join(f"{each.name}/" for each in folders)
-        return is_in(path, _IMAGE_FOLDERS) and is_in(path, _OF_ANY_TASK)
+    def has_both(base: Path) -> bool:
+        inner = "".join(f"{each.name}/" for each in folders_in(base))
+        return is_in(inner, _IMAGE_FOLDERS) and (
+            is_in(inner, _OF_ANY_TASK) or any(base.glob(f"{COCO_PREFIX}*.json"))
+        )
 
-    top = folders_in(unwrapped(root)) if root.is_dir() else []
-    parts = [each for each in top if layout.split_in(each.name) or (each / "JPEGImages").is_dir()]
-    return has_both(top) or any(has_both(folders_in(each)) for each in parts)
+    return root.is_dir() and (
+        has_both(top := unwrapped(root))
+        or any(
+            has_both(undoubled(each))
+            for each in folders_in(top)
+            if layout.split_in(each.name) == "train" or (each / "JPEGImages").is_dir()
+        )
+    )
 
 
 def is_annotation(name: str) -> bool:

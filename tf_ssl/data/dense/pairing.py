@@ -4,6 +4,7 @@ Only files that the folder's own listing holds are ever opened, whatever an anno
 """
 
 import collections
+import contextlib
 import posixpath
 import re
 from collections.abc import Callable, Mapping
@@ -24,6 +25,8 @@ _EXPECTED = {
 _VOC_LIST = re.compile(r"(.*)ImageSets/(Main|Segmentation)/(\w+)\.txt", re.IGNORECASE)
 _HELD_OUT, _BOTH = ("val", "test"), "trainval"
 
+SplitOf = Mapping[str, str | None]  # by file
+
 
 class _Pair(NamedTuple):
     image: str  # below the root
@@ -42,13 +45,11 @@ def open_folder(name: str, task: str | None, trainval: bool = False) -> Source:
     annotation_of = _by_name(root, files, images, task)
     pairs = [_Pair(image, annotation_of(image), split_of[image]) for image in images]
     if task == "detection" and not any(pair.annotation.source for pair in pairs):
-        pairs = _from_coco(root, _coco_files(files), split_of, images)
+        pairs = _from_coco(root, _coco_files(split_of), split_of, images)
     else:
         pairs = _listed_by_voc(root, files, task, pairs)
     if task is None:
-        lists = [file for file in _coco_files(files) if _split_in_name(file) in _HELD_OUT]
-        held = {pair.image: pair.split for pair in _from_coco(root, lists, split_of, images)}
-        pairs = [pair._replace(split=held.get(pair.image, pair.split)) for pair in pairs]
+        pairs = _held_out_by_coco(root, split_of, pairs)
 
     splits = collections.defaultdict(list)
     for pair in pairs:
@@ -125,26 +126,45 @@ def _listed_by_voc(
     ]
 
 
-def _coco_files(files: list[str]) -> list[str]:
-    files = [file for file in files if file.lower().endswith(".json")]
-    return [file for file in files if PurePosixPath(file).name.startswith("instances")] or files
+def _coco_files(split_of: SplitOf) -> SplitOf:
+    """Returns the JSON files that may hold boxes, each with its split."""
+    files = [file for file in split_of if file.lower().endswith(".json")]
+    files = [file for file in files if _is_surely_coco(file)] or files
+    named = {file: layout.split_in(PurePosixPath(file).stem) for file in files}
+    # In train/, val.json beside train.json is a split; test_tubes.json alone is not.
+    divided = {posixpath.dirname(file) for file in files if named[file] == "train"}
+    return {
+        file: (named[file] or "train")
+        if split_of[file] == "train" and posixpath.dirname(file) in divided
+        else split_of[file] or named[file]
+        for file in files
+    }
 
 
-def _split_in_name(file: str) -> str | None:
-    return layout.split_in(PurePosixPath(file).stem)
+def _is_surely_coco(file: str) -> bool:
+    return PurePosixPath(file).name.startswith(names.COCO_PREFIX)
 
 
-def _from_coco(
-    root: Path, files: list[str], split_of: Mapping[str, str | None], images: list[str]
-) -> list[_Pair]:
+def _held_out_by_coco(root: Path, split_of: SplitOf, pairs: list[_Pair]) -> list[_Pair]:
+    """Moves the images that COCO files hold out, unless none would be left to train on."""
+    held, images = dict[str, str](), [pair.image for pair in pairs]
+    for file, split in _coco_files(split_of).items():
+        if split in _HELD_OUT and split != split_of[file]:
+            with contextlib.suppress(*[] if _is_surely_coco(file) else [UsageError]):
+                listed = _from_coco(root, {file: split}, split_of, images)
+                held |= {pair.image: split for pair in listed}
+    moved = [pair._replace(split=held.get(pair.image, pair.split)) for pair in pairs]
+    return pairs if all(pair.split in _HELD_OUT for pair in moved) else moved
+
+
+def _from_coco(root: Path, files: SplitOf, split_of: SplitOf, images: list[str]) -> list[_Pair]:
     by_file_name = collections.defaultdict(list)
-    for image in images if files else ():
+    for image in images:
         by_file_name[PurePosixPath(image).name].append(image)
 
     pairs = []
-    for file in files:
+    for file, split in files.items():
         home = split_of[file]
-        split = home if home in _HELD_OUT else _split_in_name(file) or home
         for listed, boxes in coco.read(root / file):
             path = PurePosixPath(listed.replace("\\", "/"))
             found = by_file_name.get(path.name, [])

@@ -68,22 +68,23 @@ def _partition(data: Decoded, values: Values) -> splits.Parts:
     classes = {name for name in data.class_names if not name.isdecimal()}  # 7/ may be a patient
     groups, notes = Groups(values["group_by"], (), not_groups(paths) | classes), []
     images = cast(AnnotatedSet, data.splits["train"])
-    needed = _sole_holders(images, group_of := groups.of(images))
-    if 2 * len(needed) > len(np.unique(group_of)):
-        needed = []
-        if groups.is_guess:
-            groups = Groups("none", ())
-            notes.append(
-                "Most subfolders have a class of their own, so they are not taken for groups. If "
-                "they are, as with videos or patients, give --group_by=folder."
-            )
+    group_of = groups.of(images)
+    count = len(np.unique(group_of))
+    holds_out = "val" not in data.splits and (values["keep_best"] or "test" not in data.splits)
+    needed = _sole_holders(images, group_of) if holds_out and count > 1 else []
+    if groups.is_guess and 2 * len(needed) > count:
+        groups, needed = Groups("none", ()), []
+        notes.append(
+            "Most subfolders have a class of their own, so they are not taken for groups. If they "
+            "are, as with videos or patients, give --group_by=folder."
+        )
     parts = splits.partition(
         data,
         values["held_out"],
         values["split_seed"],
         groups,
         needs_validation=values["keep_best"],
-        taught=images.digests[np.isin(group_of, needed)],
+        taught=images.digests[np.isin(group_of, needed if len(needed) < count else [])],
     )
     return parts._replace(notes=notes + parts.notes)
 
