@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tf_ssl
 from tf_ssl import train
+from tf_ssl.networks.encoders import batch_norms
 from tf_ssl.runs import budget
 
 
@@ -213,3 +214,14 @@ def test_the_trial_leaves_no_mark_on_the_run(run, tiny):
     timed = run(tiny, "--minutes=0.01")
     counted = run(tiny, f"--steps={timed.config['steps']}")
     assert_all_close(encoder_weights(timed), encoder_weights(counted), atol=0)
+
+
+@pytest.mark.parametrize("method", ["supervised", "byol"])
+def test_slow_batch_norm_ends_a_short_run_with_the_datas_statistics(method, run, colours, tmp_path):
+    norm = keras.layers.BatchNormalization(momentum=0.999, name="slow")
+    stack = [keras.Input((8, 8, 3)), norm, keras.layers.Conv2D(4, 3)]
+    keras.Sequential(stack).save(path := tmp_path / "slow.keras")
+    flags = f"--method={method}", f"--encoder={path}", f"--data={colours}"
+    done = run(*flags, "--steps=40", "--evaluations=1")
+    (norm,) = batch_norms(keras.saving.load_model(done.folder / "encoder.keras"))
+    assert norm.moving_mean.numpy().min() > 40  # of pixels; its own pace would reach 10 at most

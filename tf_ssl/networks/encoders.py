@@ -73,6 +73,11 @@ def batch_norms(model: keras.Model) -> list[layers.BatchNormalization]:
     return [layer for layer in all_layers(model) if isinstance(layer, layers.BatchNormalization)]
 
 
+def momentum_for(steps: int) -> float:
+    """Returns a momentum with which batch norm forgets its statistics within `steps`."""
+    return max(1 - 10 / steps, 0.9)
+
+
 def looks_new(model: keras.Model) -> bool:
     """Biases and batch norm start with all their values alike, and no training leaves them so."""
     vectors = [weight.numpy() for weight in model.weights if len(weight.shape) == 1]

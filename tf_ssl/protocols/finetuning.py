@@ -19,7 +19,7 @@ from tf_ssl.evaluation.logistic import Head
 from tf_ssl.methods.baselines import Supervised
 from tf_ssl.methods.classifier import Classifier, Logits
 from tf_ssl.methods.sla import SLA
-from tf_ssl.networks.encoders import batch_norms
+from tf_ssl.networks.encoders import batch_norms, momentum_for
 from tf_ssl.networks.precision import computing_in
 from tf_ssl.protocols import frozen
 from tf_ssl.protocols.backbone import Backbone
@@ -106,7 +106,7 @@ def train(
     norms = batch_norms(model.encoder)
     if head is None:
         for norm in norms:
-            norm.momentum = max(1 - 10 / (batches.size // batches.batch_size), 0.9)
+            norm.momentum = momentum_for(batches.size // batches.batch_size)
         rate = optimizers.warmup_cosine(
             recipe.learning_rate * recipe.batch_size / 256, recipe.steps
         )

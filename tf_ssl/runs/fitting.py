@@ -8,6 +8,7 @@ import keras
 from tf_ssl.data.batching import Batches
 from tf_ssl.methods.accumulation import Accumulate
 from tf_ssl.methods.method import Method
+from tf_ssl.networks.encoders import batch_norms, momentum_for
 from tf_ssl.networks.precision import computing_in
 from tf_ssl.runs import assembly, budget
 from tf_ssl.runs.plan import Plan
@@ -30,6 +31,9 @@ def prepare(model: Method, plan: Plan, steps: int) -> None:
         if settings.accumulate > 1:
             optimizer = Accumulate(optimizer, settings.accumulate)
         model.compile(optimizer, jit_compile=plan.devices.uses_xla and model.supports_jit)
+    # With Keras's momentum, a short run would be scored with the statistics that it began with.
+    for norm in batch_norms(model.encoder):
+        norm.momentum = min(norm.momentum, momentum_for(steps))
     model.pace_encoder(settings.encoder_rate, round(settings.head_warmup * steps))
     if plan.values.get("balance", "").endswith("drw"):
         model.balance.reweight_from = round(plan.values["reweight_from"] * steps)
