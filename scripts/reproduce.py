@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from tf_ssl import command_line
 from tf_ssl.augment.settings import ViewSettings
 from tf_ssl.augment.transform_sets import SETS
-from tf_ssl.runs import settings
+from tf_ssl.runs import commands, settings
 
 FLAGS = Path(__file__).resolve().parents[1] / "flags"
 REDUCED = {
@@ -191,7 +191,7 @@ def train_flags(base: Values, changes: Values, seed: int) -> tuple[str, ...]:
         values[length] *= values.get("times", 1)
     values = settings.without_overridden(values, typed=changes)
     read = sorted(set(values) & settings.names_read_by(values["method"]))
-    return tuple(settings.as_flags({name: values[name] for name in read}))
+    return tuple(commands.as_flags({name: values[name] for name in read}))
 
 
 def kept(out: Path, flags: tuple[str, ...]) -> Path:
@@ -224,7 +224,7 @@ def read(path: Path) -> Values:
 def scores(cell: Cell, folders: list[Path], out: Path, base: Values) -> list[float]:
     if not (cell.evaluate or cell.ensemble):
         return [read(folder / "summary.json")["after"][cell.score] for folder in folders]
-    scored = settings.as_flags(
+    scored = commands.as_flags(
         {k: base[k] for k in ("data", "class_split") if base.get(k, "auto") != "auto"}
     )
     groups = [folders] if cell.ensemble else [[folder] for folder in folders]

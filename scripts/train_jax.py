@@ -28,7 +28,7 @@ from tf_ssl.errors import UsageError
 from tf_ssl.evaluation import probes
 from tf_ssl.methods.table import METHODS
 from tf_ssl.networks.precision import computing_in
-from tf_ssl.runs import settings
+from tf_ssl.runs import commands, settings
 from tf_ssl.settings import Settings, setting
 
 Split = tuple[np.ndarray, np.ndarray]  # images, labels
@@ -102,7 +102,7 @@ def main(arguments: list[str]) -> int:
         TargetEMA(values.get("target_decay", 1), steps).tau,
         sampling.Order(seed, len(train[1]), size),
     )
-    flags = settings.as_flags({k: v for k, v in values.items() if k not in ("data", "run_dir")})
+    flags = commands.as_flags({k: v for k, v in values.items() if k not in ("data", "run_dir")})
     progress: dict[str, Any] = {"flags": [*sorted(flags), len(train[1])], "step": 0, "seconds": 0}
     best = jax.device_get(state) if keeps_best else None
     (path := Path(values["run_dir"], "state.npz")).parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from tf_ssl import command_line, storage
 from tf_ssl.augment.settings import ViewSettings
 from tf_ssl.data.settings import CacheSettings, Ranges
 from tf_ssl.runs import request
-from tf_ssl.runs.settings import as_flags
+from tf_ssl.runs.commands import as_flags
 from tf_ssl.search.settings import TrialSettings, TuneSettings
 
 if TYPE_CHECKING:

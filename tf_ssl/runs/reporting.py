@@ -10,7 +10,7 @@ import numpy as np
 from tf_ssl import storage
 from tf_ssl.report import page
 from tf_ssl.report.wording import score_text
-from tf_ssl.runs import directory, outcome, settings
+from tf_ssl.runs import commands, directory, outcome, settings
 
 
 def keep_pictures(run_dir: Path, name: str, arrays: Mapping[str, np.ndarray]) -> None:
@@ -66,4 +66,4 @@ def _command(config: Mapping[str, Any]) -> str:
     flags = {"method": config["method"], **config["requested"]}
     flags = {name: value for name, value in flags.items() if name not in left_out}
     flags |= {"steps": config["steps"], "evaluations": config["evaluations"]}
-    return settings.command(flags)
+    return commands.to_start(flags)

@@ -9,7 +9,7 @@ from tf_ssl.data.settings import IN_A_TABLE, Ranges
 from tf_ssl.errors import UsageError
 from tf_ssl.methods.table import TASKS
 from tf_ssl.networks import catalog
-from tf_ssl.runs import directory, settings
+from tf_ssl.runs import commands, directory, settings
 from tf_ssl.runs.finished import lasting_name, refuse_transfer
 from tf_ssl.runs.settings import RunSettings
 
@@ -52,7 +52,7 @@ class Request(NamedTuple):
         flags |= {"encoder": self.run_dir, "run_dir": f"{self.run_dir.resolve()}-more"}
         return UsageError(
             f"{refused} For more images or more training, start a new run from this one's "
-            f"encoder:\n  {settings.command(flags)}"
+            f"encoder:\n  {commands.to_start(flags)}"
         )
 
 
@@ -95,7 +95,7 @@ def absolute(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_flag(name: str, value: Any) -> str:
-    return f"having no --{name}" if value is None else settings.as_flags({name: value})[0]
+    return f"having no --{name}" if value is None else commands.as_flags({name: value})[0]
 
 
 def with_encoder_file(given: Mapping[str, Any]) -> dict[str, Any]:

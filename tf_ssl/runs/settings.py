@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import re
-import shlex
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -292,18 +291,3 @@ def check_request(request: Mapping[str, Any]) -> None:
         raise UsageError("--anchors takes a width and a height for each, so an even number.")
     WindowSettings.pick({"zoom": request.get("zoom", (1, 1))})
     Ranges.pick(request)
-
-
-def as_flags(values: Mapping[str, Any]) -> list[str]:
-    return [
-        f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
-        for name, value in values.items()
-    ]
-
-
-def command(values: Mapping[str, Any]) -> str:
-    """Returns the command line that starts a run with these settings."""
-    if values.get("method") not in TASKS:
-        return shlex.join(["python", "-m", "tf_ssl.train", *as_flags(values)])
-    renamed = {{"method": "task", "run_dir": "output"}.get(k, k): v for k, v in values.items()}
-    return shlex.join(["python", "-m", "tf_ssl.transfer", *as_flags(renamed)])

@@ -13,10 +13,10 @@ from scipy import stats
 from tf_ssl.data.listing import digest
 from tf_ssl.errors import UsageError
 from tf_ssl.runs import fitting
+from tf_ssl.runs.commands import as_flags
 from tf_ssl.runs.messages import say
 from tf_ssl.runs.plan import Plan
 from tf_ssl.runs.request import CIRCUMSTANCES, SOURCES
-from tf_ssl.runs.settings import as_flags
 from tf_ssl.search import policies
 from tf_ssl.search.policies import Policy
 from tf_ssl.search.settings import TuneSettings
