@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_argument("--task", choices=TASKS, required=True)
     parser.add_argument("--data", required=True)
-    parser.add_argument("--pretraining_steps", type=int, default=50)
+    parser.add_argument("--pretraining_steps", type=int, default=500)
     parser.add_argument("--start", choices=STARTS, action="append", help="by default, all")
     parser.add_argument("--out", type=Path, default=Path("runs/starts"))
     cut = arguments.index("--") if "--" in arguments else len(arguments)
