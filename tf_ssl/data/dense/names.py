@@ -20,21 +20,15 @@ _ROLES = {name.lower() for name in (*_IMAGE_FOLDERS, *_OF_ANY_TASK)}
 
 def is_annotated(root: Path) -> bool:
     """Looks for images beside annotations: in `root`, in its training split, or in VOC's years."""
-
-    def has_both(base: Path) -> bool:
-        inner = "".join(f"{each.name}/" for each in folders_in(base))
-        return is_in(inner, _IMAGE_FOLDERS) and (
-            is_in(inner, _OF_ANY_TASK) or any(base.glob(f"{COCO_PREFIX}*.json"))
-        )
-
-    return root.is_dir() and (
-        has_both(top := unwrapped(root))
-        or any(
-            has_both(undoubled(each))
-            for each in folders_in(top)
-            if layout.split_in(each.name) == "train" or (each / "JPEGImages").is_dir()
-        )
-    )
+    if not root.is_dir():
+        return False
+    inner = folders_in(top := unwrapped(root))
+    parts = [
+        undoubled(each)
+        for each in inner
+        if layout.split_in(each.name) == "train" or (each / "JPEGImages").is_dir()
+    ]
+    return _has_both(top, inner) or any(_has_both(each, folders_in(each)) for each in parts)
 
 
 def is_annotation(name: str) -> bool:
@@ -72,6 +66,14 @@ def not_groups(names: Sequence[str]) -> set[str]:
     every = [set(_folders(name)) for name in names]
     roles = {each for each in set().union(*every) if each.lower() in _ROLES}
     return roles | set(_split_folders(names)) | set.intersection(*every)
+
+
+def _has_both(folder: Path, inner: Sequence[Path]) -> bool:
+    """Says whether `folder`, with the subfolders `inner`, holds images and annotations."""
+    path = "".join(f"{each.name}/" for each in inner)
+    return is_in(path, _IMAGE_FOLDERS) and (
+        is_in(path, _OF_ANY_TASK) or any(folder.glob(f"{COCO_PREFIX}*.json"))
+    )
 
 
 def _split_folders(names: Sequence[str]) -> dict[str, str | None]:

@@ -4,7 +4,6 @@ Only files that the folder's own listing holds are ever opened, whatever an anno
 """
 
 import collections
-import contextlib
 import posixpath
 import re
 from collections.abc import Callable, Mapping
@@ -131,14 +130,15 @@ def _coco_files(split_of: SplitOf) -> SplitOf:
     files = [file for file in split_of if file.lower().endswith(".json")]
     files = [file for file in files if _is_surely_coco(file)] or files
     named = {file: layout.split_in(PurePosixPath(file).stem) for file in files}
-    # In train/, val.json beside train.json is a split; test_tubes.json alone is not.
     divided = {posixpath.dirname(file) for file in files if named[file] == "train"}
-    return {
-        file: (named[file] or "train")
-        if split_of[file] == "train" and posixpath.dirname(file) in divided
-        else split_of[file] or named[file]
-        for file in files
-    }
+
+    def split(file: str) -> str | None:
+        # In train/, val.json beside train.json is a split; test_tubes.json alone is not.
+        if split_of[file] == "train" and posixpath.dirname(file) in divided:
+            return named[file] or "train"
+        return split_of[file] or named[file]
+
+    return {file: split(file) for file in files}
 
 
 def _is_surely_coco(file: str) -> bool:
@@ -149,10 +149,15 @@ def _held_out_by_coco(root: Path, split_of: SplitOf, pairs: list[_Pair]) -> list
     """Moves the images that COCO files hold out, unless none would be left to train on."""
     held, images = dict[str, str](), [pair.image for pair in pairs]
     for file, split in _coco_files(split_of).items():
-        if split in _HELD_OUT and split != split_of[file]:
-            with contextlib.suppress(*[] if _is_surely_coco(file) else [UsageError]):
-                listed = _from_coco(root, {file: split}, split_of, images)
-                held |= {pair.image: split for pair in listed}
+        if split not in _HELD_OUT or split == split_of[file]:
+            continue
+        try:
+            listed = _from_coco(root, {file: split}, split_of, images)
+        except UsageError:
+            if _is_surely_coco(file):
+                raise
+        else:
+            held |= {pair.image: split for pair in listed}
     moved = [pair._replace(split=held.get(pair.image, pair.split)) for pair in pairs]
     return pairs if all(pair.split in _HELD_OUT for pair in moved) else moved
 
@@ -185,7 +190,8 @@ def _from_coco(root: Path, files: SplitOf, split_of: SplitOf, images: list[str])
 def _nearest(images: list[str], file: str) -> list[str]:
     """Returns those that have the most folders in common with `file`."""
     shared = {each: len(posixpath.commonpath([each, file])) for each in images}
-    return [each for each in images if shared[each] == max(shared.values())]
+    most = max(shared.values(), default=0)
+    return [each for each in images if shared[each] == most]
 
 
 def _absent(name: str) -> _Pair:
