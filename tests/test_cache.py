@@ -64,6 +64,14 @@ def test_what_does_not_fit_streams_with_the_same_pixels(room, tmp_path):
     np.testing.assert_array_equal(images.windows(rows, places), roomy.windows(rows, places))
 
 
+def test_a_set_in_use_takes_room_only_from_its_own_cache(folder, tmp_path):
+    room = 50 * IMAGE_BYTES / 1e9
+    in_use = load(folder, cache_gb=room)
+    beside = load(write_images(tmp_path / "beside", 40), cache_gb=room)
+    elsewhere = load(write_images(tmp_path / "other" / "images", 40), cache_gb=room)
+    assert [each.store.streamed > 0 for each in (in_use, beside, elsewhere)] == [False, True, False]
+
+
 def test_the_least_recently_used_set_makes_room(tmp_path, reads):
     folders = [write_images(tmp_path / name, 40, seed=i) for i, name in enumerate("abc")]
     for name in (0, 1, 0, 2):

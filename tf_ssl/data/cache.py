@@ -84,7 +84,8 @@ class _EntryOnDisk(Entry):
         self._pending: list[int] = []
         self._committed_at = time.monotonic()
 
-        in_use = sum(map(_size, {path, *_mapped})) + RECORD.itemsize * len(stamps)
+        kept = {each for each in (path, *_mapped) if each.parent == path.parent}
+        in_use = sum(map(_size, kept)) + RECORD.itemsize * len(stamps)
         half_of_free_space = (shutil.disk_usage(path).free - self._end) / 2
         self.room = int(min(limit - in_use, half_of_free_space))
 
