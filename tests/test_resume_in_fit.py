@@ -114,3 +114,21 @@ def test_the_step_is_traced_once(tmp_path):
     vars(model)["objective"] = lambda *views: traces.append(1) or objective(*views)
     model.fit(IMAGES, batch_size=6, epochs=30, callbacks=[tf_ssl.Resume(tmp_path, 0)], verbose=0)
     assert np.sum(traces) == 1
+
+
+def test_a_renamed_callback_keeps_its_state_by_its_key_and_never_loses_it_in_silence(tmp_path):
+    def fit(name, crash, **attributes):
+        def count(self, batch, logs=None):
+            self.count = self.model.step.numpy() * self.factor
+
+        members = {"remembered": ("factor",), "factor": 1, "on_train_batch_end": count}
+        counter = type(name, (keras.callbacks.Callback,), members | attributes)()
+        callbacks = [tf_ssl.Resume(tmp_path, seconds=0), counter, CrashAt(crash)]
+        with pytest.raises(Crash):
+            new_model().fit(IMAGES, batch_size=4, callbacks=callbacks, verbose=0)
+        return counter.count
+
+    assert fit("Old", 1, factor=10) == 10
+    assert fit("New", 2, checkpoint_key="Old") == 20
+    with pytest.warns(UserWarning, match=r"Old1\.factor"):
+        fit("New", 3)

@@ -104,7 +104,7 @@ class TargetEMA(keras.callbacks.Callback):
     0.998
     """
 
-    remembered = ("_last_update",)  # by checkpoints
+    checkpoint_key, remembered = "TargetEMA", ("_last_update",)
 
     def __init__(
         self, decay: float = BYOLSettings.target_decay, total_steps: float | None = None

@@ -5,6 +5,7 @@ import math
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,11 @@ _REMEMBERED_BY_KERAS_CALLBACKS = {
     keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
     keras.callbacks.ModelCheckpoint: ("best",),
 }
+
+
+def key_of(companion: Any) -> str:
+    """Returns the name that its state is stored under: its own class's `checkpoint_key` or name."""
+    return vars(type(companion)).get("checkpoint_key", type(companion).__name__)
 
 
 class Checkpointing(keras.callbacks.Callback):
@@ -61,6 +67,14 @@ class Checkpointing(keras.callbacks.Callback):
                     f"The checkpoint in {self._files.folder} is of another {name}. Build the same "
                     "one as before, or choose a new folder."
                 )
+        stored = {key.partition("/")[0] for key in arrays if "." in key}
+        if unclaimed := stored - {key for key, _, _ in self._remembered()}:
+            warnings.warn(
+                f"The checkpoint in {self._files.folder} holds the state of callbacks that this "
+                f"fit lacks, which is lost: {', '.join(sorted(unclaimed))}. To rename a callback's "
+                "class, give it the old name as its `checkpoint_key`.",
+                stacklevel=2,
+            )
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -144,7 +158,7 @@ class Checkpointing(keras.callbacks.Callback):
     def _remembered(self) -> Iterator[tuple[str, Any, str]]:
         kinds: list[str] = []
         for owner in self._companions:
-            kinds.append(kind := type(owner).__name__)
+            kinds.append(kind := key_of(owner))
             stock = (v for k, v in _REMEMBERED_BY_KERAS_CALLBACKS.items() if isinstance(owner, k))
             for name in getattr(owner, "remembered", next(stock, ())):
                 yield f"{kind}{kinds.count(kind)}.{name.lstrip('_')}", owner, name

@@ -15,7 +15,7 @@ from tf_ssl.errors import UsageError
 from tf_ssl.methods import workers
 from tf_ssl.methods.balance import Balance
 from tf_ssl.methods.checkpoint_files import Arrays
-from tf_ssl.methods.checkpointing import Checkpointing
+from tf_ssl.methods.checkpointing import Checkpointing, key_of
 
 
 class Resume(Checkpointing):
@@ -29,6 +29,7 @@ class Resume(Checkpointing):
         seconds: Time between checkpoints.
     """
 
+    checkpoint_key = "Resume"
     remembered = ("settings", "seed", "epoch", "calls", "batches_done", "finished")
 
     def __init__(self, folder: Path | str, seconds: float = 120) -> None:
@@ -61,7 +62,7 @@ class Resume(Checkpointing):
                 model.train_function = self._train
 
     def check(self, arrays: Arrays) -> None:
-        before = json.loads(arrays[f"{type(self).__name__}1.settings"].item())
+        before = json.loads(arrays[f"{key_of(self)}1.settings"].item())
         if self.model.step.numpy():  # it has trained here, and a callback may have set the rate
             before = {k: v for k, v in before.items() if not k.endswith("learning_rate")}
         now = json.loads(self.settings)

@@ -7,7 +7,7 @@ import numpy as np
 class Best:
     """The start must be beaten; after that, a tie goes to the later. If off, the last is best."""
 
-    remembered = ("_score", "step", "_weights")  # by checkpoints
+    checkpoint_key, remembered = "Best", ("_score", "step", "_weights")
 
     def __init__(self, model: keras.Model, is_on: bool) -> None:
         self._model, self._is_on = model, is_on

@@ -20,7 +20,7 @@ _GRACE = 0.1
 class StepTimer(keras.callbacks.Callback):
     """Times steps of `parts` batches, after warm-up. Later callbacks in the list do not count."""
 
-    remembered = ("batches", "seconds", "_latest")  # by checkpoints
+    checkpoint_key, remembered = "StepTimer", ("batches", "seconds", "_latest")
 
     def __init__(self, parts: int = 1) -> None:
         super().__init__()
@@ -74,7 +74,7 @@ class Timetable(keras.callbacks.Callback):
     deadline is at most that long after the first.
     """
 
-    remembered = ("_batches", "skipped")  # by checkpoints
+    checkpoint_key, remembered = "Timetable", ("_batches", "skipped")
 
     def __init__(
         self, steps: int, deadline: float = math.inf, parts: int = 1, seconds: float = math.inf

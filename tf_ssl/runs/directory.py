@@ -13,9 +13,9 @@ from typing import Any
 
 from tf_ssl import storage
 from tf_ssl.errors import UsageError
+from tf_ssl.runs.upgrades import FORMAT_VERSION, upgraded
 from tf_ssl.version import VERSION
 
-FORMAT_VERSION = 1
 START_ENCODER, TRANSFERS = "start.keras", "transfers"
 # Digests of the images whose labels the encoder has been taught: in all, and before the run.
 TRAINED_ON, START_TRAINED_ON = "trained_on.npy", "start_trained_on.npy"
@@ -62,7 +62,8 @@ def read_config(path: Path) -> dict[str, Any] | None:
             for name, value in values.items()
         }
 
-    return with_tuples(config) | {"requested": with_tuples(config["requested"])}
+    config = with_tuples(config) | {"requested": with_tuples(config["requested"])}
+    return upgraded(config, config["format_version"])
 
 
 def config_of_encoder(file: Path) -> dict[str, Any] | None:

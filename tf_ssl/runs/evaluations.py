@@ -20,7 +20,7 @@ class Evaluations(keras.callbacks.Callback):
     not finite and goes unscored.
     """
 
-    remembered = ("_parts_scored",)  # by checkpoints
+    checkpoint_key, remembered = "Evaluations", ("_parts_scored",)
 
     def __init__(
         self,

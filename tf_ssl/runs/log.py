@@ -15,7 +15,7 @@ from tf_ssl import storage
 class MetricsLog:
     """Appends to `metrics.jsonl`, and gives TensorBoard the same. Only the chief's writes."""
 
-    remembered = ("length",)  # by checkpoints
+    checkpoint_key, remembered = "MetricsLog", ("length",)
 
     def __init__(self, run_dir: Path, writes: bool) -> None:
         self._path, self._board_folder = run_dir / "metrics.jsonl", run_dir / "tensorboard"

@@ -18,7 +18,7 @@ _BAD_STEPS_ALLOWED = 10
 class Progress(keras.callbacks.Callback):
     """Shows a bar and logs the loss. Stops the run if the loss stays non-finite."""
 
-    remembered = ("_bad_steps",)  # by checkpoints
+    checkpoint_key, remembered = "Progress", ("_bad_steps",)
 
     def __init__(
         self,

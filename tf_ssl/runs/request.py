@@ -31,7 +31,8 @@ class Request(NamedTuple):
         if self.config is None:
             return with_encoder_file(self.given)
         names = settings.names_read_by(self.config["method"]) - set(CIRCUMSTANCES)
-        values = {name: self.config[name] for name in (*names, "decoded_side")}
+        stored = settings.declared_defaults(self.config["method"]) | self.config
+        values = {name: stored[name] for name in (*names, "decoded_side")}
         values |= {
             k: v for k, v in self.given.items() if k in (*CIRCUMSTANCES, *SOURCES, "group_by")
         }

@@ -1,0 +1,15 @@
+"""Brings what an earlier release stored into today's form, in memory. The files stay as they are."""
+
+from collections.abc import Mapping
+from typing import Any
+
+FORMAT_VERSION = 1
+
+# For each format version, the settings that came with it, and the value of each that gives what
+# earlier runs did. That is often not today's default.
+_ADDED: dict[int, dict[str, Any]] = {}
+
+
+def upgraded(settings: Mapping[str, Any], format_version: int) -> dict[str, Any]:
+    added = (each for version, each in _ADDED.items() if version > format_version)
+    return {name: value for each in added for name, value in each.items()} | dict(settings)
