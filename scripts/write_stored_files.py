@@ -132,7 +132,7 @@ def methods() -> Iterator[tuple[str, Any]]:
     small = {"hidden_size": 8, "projection_size": 4}
     labelled: dict[str, Any] = {"num_classes": 3, "augment": tf_ssl.Augment(8, padding=1)}
     episodes: dict[str, Any] = {"ways": 2, "shots": 2, "queries": 2, "transforms": "rotation2"}
-    for name, options in {
+    table: dict[str, Any] = {
         "BYOL": small,
         "SimCLR": {"projection_size": 4},
         "SLA": labelled | {"balance": tf_ssl.Balance([9, 4, 2], ldam=True)},
@@ -141,7 +141,8 @@ def methods() -> Iterator[tuple[str, Any]]:
         "MultiTask": labelled,
         "ProtoNet": episodes,
         "MetaOptNet": episodes | {"solver": "ridge"},
-    }.items():
+    }
+    for name, options in table.items():
         model = getattr(tf_ssl, name)(encoder(), seed=5, **options)
         rate = tf_ssl.warmup_cosine(0.1, 20)
         model.compile(tf_ssl.LARS(rate) if name == "BYOL" else tf_ssl.SGD(rate))

@@ -142,7 +142,7 @@ def test_images_taken_back_for_the_tail_bring_no_copy_into_the_test(tmp_path):
     parts = splits.partition(data, 0.2, 0, Groups("none", ()), needs_validation=True)
     tailed = skew.long_tailed(parts, data.splits["train"], data.class_names, 4, 0)
     assert np.bincount(tailed.train.labels).tolist() == [20, 10, 5]
-    assert (len(tailed.test), tailed.copies) == (15, 20)
+    assert (len(tailed.test), len(tailed.copies)) == (15, 20)
     uneven = parts.train[parts.train.labels > 0] + parts.train[:2]
     with pytest.raises(UsageError, match=r"16 images of .*, which has 2\."):
         skew.long_tailed(parts._replace(train=uneven), uneven, data.class_names, 4, 0)

@@ -106,3 +106,37 @@ def test_a_streamed_file_that_changes_is_named(folder):
     write_images(folder, 1, seed=9)
     with pytest.raises(UsageError, match=r"000\.png changed while it was in use"):
         images.centres()
+
+
+def test_only_its_owner_can_read_what_is_kept_in_a_folder_that_exists(folder):
+    (cache := folder.parent / "cache").mkdir(0o755)
+    (cache / "decoded-0123456789abcdef.pixels").write_text("of version 0.1.0")
+    load(folder)
+    (folder / "000.png").unlink()
+    load(folder)
+    assert {path.stat().st_mode & 0o777 for path in cache.iterdir()} == {0o600}
+    assert not list(cache.glob("decoded-*.pixels"))
+
+
+@pytest.mark.parametrize("change", ["deleted", "painted over"])
+def test_an_image_that_is_gone_leaves_every_entry(change, tmp_path, reads):
+    def is_kept():
+        return any(secret in path.read_bytes() for path in (tmp_path / "cache").iterdir())
+
+    folder, secret = write_images(tmp_path / "images" / "a", 40), pixels(40, 16)[7].tobytes()
+    settings = {"cache_dir": str(tmp_path / "cache")}
+    in_use = decoded(folder.parent, **settings).splits["train"]
+    decoded(folder, **settings)
+    decoded(folder / "..", 8, **settings)
+    assert is_kept()
+    (folder / "007.png").unlink()
+    if change != "deleted":
+        Image.new("RGB", (16, 16)).save(folder / "007.png")
+    reads.clear()
+    images = decoded(folder.parent, **settings).splits["train"]
+    assert not is_kept()
+    assert len(list((tmp_path / "cache").glob("*.pixels"))) == 1
+    assert len(reads) == (change != "deleted")
+    expected = [np.asarray(Image.open(path)) for path in sorted(folder.iterdir())]
+    np.testing.assert_array_equal(images.centres(), expected)
+    np.testing.assert_array_equal(in_use.centres(), pixels(40, 16))

@@ -1,16 +1,21 @@
 """Flags, recipes and mistakes."""
 
+import dataclasses
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import keras
 import pytest
 from helpers import tiny_encoder, write_images
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tf_ssl import command_line, train
 from tf_ssl.errors import UsageError
-from tf_ssl.runs import request, settings
+from tf_ssl.methods.table import ENTRIES
+from tf_ssl.runs import commands, directory, request, settings
 
 RECIPES = sorted((Path(__file__).parents[1] / "flags").glob("*.cfg"))
 
@@ -65,7 +70,7 @@ def workplace(tmp_path, monkeypatch):
         ("--encoder=keras:Nonesuch", "keras.applications has no"),
         ("--method=simclr --target_decay=0.9", "does not use"),
         ("--encoder=missing.keras", "does not exist"),
-        ("--encoder=broken.keras", "Cannot use broken.keras"),
+        ("--encoder=broken.keras", "broken.keras is damaged"),
         ("--encoder=tiny.keras --image_size=32", "8 pixels only"),
         ("--epochs=1 --minutes=1", "Give only one"),
         ("--steps=0", "--steps must be 1 or more"),
@@ -114,8 +119,8 @@ def test_the_default_run_directory_follows_the_flags(workplace):
 
 def test_the_command_line_overrides_a_flag_file(tmp_path):
     (tmp_path / "a.cfg").write_text("# comment\n--minutes=10\n--blur=1,0.1\n--seed=1\n")
-    given = parse(f"--flagfile={tmp_path / 'a.cfg'}", "--steps", "5", "--seed=2")
-    assert given == {"steps": 5, "blur": (1.0, 0.1), "seed": 2}
+    values = parse(f"--flagfile={tmp_path / 'a.cfg'}", "--steps", "5", "--seed=2")
+    assert values == {"steps": 5, "blur": (1.0, 0.1), "seed": 2}
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
@@ -126,3 +131,32 @@ def test_recipes_are_valid_and_say_how_to_run_them(recipe):
     ):
         settings.check_request(parse(f"--flagfile={recipe}", *overrides))
     assert f"--flagfile=flags/{recipe.name}" in recipe.read_text()
+
+
+def any_value(field):
+    low, high, choices = (field.metadata[key] for key in ("low", "high", "choices"))
+    low, high, kinds = max(low, -1e6), min(high, 1e6), typing.get_args(field.type) or [field.type]
+    if choices:
+        return st.sampled_from(choices)
+    if field.name.endswith("_range"):
+        return st.tuples(st.floats(-1e6, 0), st.floats(1, 1e6))
+    if kinds[0] is int:
+        return st.integers(int(low), int(high))
+    if kinds[0] is not float:
+        return st.booleans() if kinds[0] is bool else st.text(min_size=1)
+    if typing.get_origin(field.type) is tuple or typing.get_origin(kinds[-1]) is tuple:
+        return st.tuples(*[st.floats(low, high)] * 2)
+    return st.floats(low, high)
+
+
+@given(st.sampled_from(list(ENTRIES)), st.data())
+def test_settings_survive_the_trip_to_config_json_and_back(tmp_path_factory, method, data):
+    groups, folder = settings.groups_of(method), tmp_path_factory.mktemp("config")
+    fields = {field.name: field for group in groups for field in dataclasses.fields(group)}
+    values = {name: data.draw(any_value(field), label=name) for name, field in fields.items()}
+    directory.write_config(folder, values, values, ["a", "b"])
+    config = directory.read_config(folder)
+    assert (
+        repr({name: config[name] for name in values}) == repr(config["requested"]) == repr(values)
+    )
+    assert command_line.parse(commands.as_flags(config["requested"]), groups, "") == values

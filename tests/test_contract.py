@@ -139,17 +139,20 @@ def test_the_step_compiles_with_xla(method):
     assert largest_change(start, values(model.encoder.weights)) > 0.01
 
 
-@every_method
-def test_a_saved_model_trains_on_in_a_new_process(method, tmp_path):
-    model = new_model(method)
-    three_steps(model)
-    model.save(tmp_path / "first.keras")
+def test_every_saved_model_trains_on_in_a_new_process(tmp_path):
+    models = {method: new_model(method) for method in METHODS}
+    for method, model in models.items():
+        three_steps(model)
+        model.save(tmp_path / f"{method}.keras")
     np.savez(tmp_path / "data.npz", IMAGES, LABELS)
     script = """
-import tf_ssl, keras, numpy as np
-model = keras.saving.load_model("first.keras")
-model.fit(*np.load("data.npz").values(), batch_size=8, verbose=0)
-np.savez("weights.npz", *model.get_weights())
+import sys, tf_ssl, keras, numpy as np
+for method in sys.argv[1:]:
+    model = keras.saving.load_model(f"{method}.keras")
+    model.fit(*np.load("data.npz").values(), batch_size=8, verbose=0)
+    np.savez(method, *model.get_weights())
 """
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    assert_all_close(np.load(tmp_path / "weights.npz").values(), three_steps(model)[:-1], atol=1e-6)
+    subprocess.run([sys.executable, "-c", script, *models], cwd=tmp_path, check=True)
+    for method, model in models.items():
+        weights = np.load(tmp_path / f"{method}.npz").values()
+        assert_all_close(weights, three_steps(model)[:-1], atol=1e-6)

@@ -1,6 +1,8 @@
+import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -190,3 +192,33 @@ def test_the_command_trains_on_tfds_with_two_replicas(tfds_home, tiny):
 def test_a_tfds_set_that_cannot_be_had_is_a_usage_error(name, message):
     with pytest.raises(UsageError, match=message):
         sources.open_source(f"tfds:{name}")
+
+
+def test_class_folders_have_one_spelling_but_letters_keep_their_case(tmp_path):
+    folders = (
+        "train/cat|train/cat |train/café|train/1|train/a|train/A|test/Cat|test/cafe\u0301|test/1.0"
+    )
+    for seed, folder in enumerate(folders.split("|")):
+        write_images(tmp_path / folder, 1, seed=seed)
+    data = decoded(tmp_path)
+    assert data.class_names == ["1", "A", "a", "café", "cat"]
+    assert sorted(data.splits["test"].labels) == [0, 3, 4]
+
+
+@pytest.mark.parametrize("cache_gb", [1, 0])
+def test_a_zip_archive_reads_as_its_folder_does(cache_gb, tmp_path):
+    for seed, folder in enumerate(
+        ["train/bée", "train/猫", "train/猫/more", "test/猫", "__MACOSX"]
+    ):
+        write_images(tmp_path / "pets" / folder, 3, seed=seed)
+    (tmp_path / "pets" / "labels.csv").write_text("path,label\nbée/000.png,x\nmore/000.png,y")
+    archive = shutil.make_archive(tmp_path / "pets", "zip", tmp_path, "pets")
+    for inner, folder in (("", "pets"), ("/pets/test", "pets/test"), ("/pets/labels.csv",) * 2):
+        ours, plain = decoded(archive + inner, cache_gb=cache_gb), decoded(f"{tmp_path}/{folder}")
+        assert (ours.class_names, ours.skipped) == (plain.class_names, [])
+        for name, images in plain.splits.items():
+            assert list(ours.splits[name].names) == list(images.names)
+            np.testing.assert_array_equal(ours.splits[name].centres(), images.centres())
+    Path(archive).write_bytes(Path(archive).read_bytes()[:-40])
+    with pytest.raises(UsageError, match="no whole zip archive"):
+        decoded(archive)

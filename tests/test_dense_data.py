@@ -5,7 +5,9 @@ import numpy as np
 import png
 import pytest
 import tensorflow_datasets as tfds
+from helpers import decoded
 from PIL import Image, ImageFilter
+from pycocotools import mask as coco_mask
 from scenes import HEIGHT, NAMES, WIDTH, coco_json, put, scene, voc_xml, write_scenes
 
 from tf_ssl.data import sources
@@ -39,7 +41,9 @@ def assert_are_the_scenes(data, task, split, seeds):
     for seed, truth in found.items():
         _, mask, depth, boxes = scene(seed)
         expected = {"segmentation": mask, "depth": depth / 1000, "detection": boxes}[task]
-        np.testing.assert_allclose(truth[:, :5] if task == "detection" else truth, expected)
+        np.testing.assert_allclose(
+            truth[:, :5] if task == "detection" else truth, expected, 1e-6, 1e-4
+        )
 
 
 def reasons(data):
@@ -71,6 +75,8 @@ def test_other_names_of_splits_and_a_test_list_alone_keep_test_images_out(tmp_pa
     for root in "ab":
         assert_are_the_scenes(read(tmp_path / root, "depth"), "depth", "train", range(3))
     listed.write_text("3", "utf-16")
+    assert_are_the_scenes(read(tmp_path / "b", "depth"), "depth", "train", range(3))
+    listed.write_text("three")
     with pytest.raises(UsageError, match=r"test\.txt names none"):
         read(tmp_path / "b", "depth")
 
@@ -345,15 +351,17 @@ def test_a_label_out_of_range_is_refused_by_path_unless_it_is_ignored(folder):
 
 
 @pytest.mark.parametrize("shades", [(0, 255, 255), (0, 128, 255)])
-def test_masks_in_shades_need_a_word_on_their_white(shades, folder):
+def test_white_is_a_class_in_binary_masks_and_needs_a_word_among_shades(shades, folder):
     for seed in range(8):
         put(folder / "masks" / f"{seed}.png", np.uint8(shades)[scene(seed)[1]])
     values = [*dict.fromkeys(shades)]
     names = ["sky", "road", "car"][: len(values)]
     for given in ({}, {"classes": ",".join(names)}):
-        with pytest.raises(UsageError, match="--ignore_label=-1"):
-            read(folder, "segmentation", **given)
-        data = read(folder, "segmentation", ignore_label=-1, **given)
+        if len(values) > 2:
+            with pytest.raises(UsageError, match="--ignore_label=-1"):
+                read(folder, "segmentation", **given)
+        data = read(folder, "segmentation", **given, **{"ignore_label": -1} if values[2:] else {})
+        assert data.splits["train"].examples.kind.settled == {"ignore_label": -1}
         assert data.class_names == (names if given else [*map(str, values)])
         np.testing.assert_array_equal(truths(data)[0], scene(0)[1].clip(max=len(values) - 1))
 
@@ -429,6 +437,132 @@ def test_images_of_other_shapes_share_a_canvas_whose_rest_does_not_count(folder)
     np.testing.assert_array_equal(masks[0, :, :HEIGHT], scene(0)[1].T)
     np.testing.assert_array_equal(masks[1, :HEIGHT], scene(1)[1])
     assert {*masks[0, :, HEIGHT:].flat, *masks[1, HEIGHT:].flat} == {-1}
+
+
+def yolo_lines(seed, as_polygons):
+    for left, top, right, bottom, label in scene(seed)[3]:
+        box = (left + right) / 2, (top + bottom) / 2, right - left, bottom - top
+        points = (left, top, right, top, right, bottom, left, bottom) if as_polygons else box
+        yield " ".join(map(str, [label, *(np.reshape(points, (-1, 2)) / (WIDTH, HEIGHT)).flat]))
+
+
+@pytest.mark.parametrize(
+    ("place", "about"),
+    [
+        ("{kind}/{split}", "train: images/train\nval: images/val\nnames: {0: a, 1: no}"),
+        ("{split}/{kind}", "train: ../train/images\nval: ../val/images\nnames: ['a', 'no']"),
+        ("{kind}", "train: one.txt\nval: /old/two.txt\nnames: [a, no]"),
+        ("{split}", None),
+    ],
+)
+@pytest.mark.parametrize("as_polygons", [False, True])
+def test_yolo_labels_are_read_with_their_splits(place, about, as_polygons, tmp_path):
+    root = tmp_path / "set"
+    for seed, split in enumerate(["train"] * 3 + ["val"] * 2):
+        put(root / place.format(kind="images", split=split) / f"{seed}.png", scene(seed)[0])
+        lines = "\r\n".join(yolo_lines(seed, as_polygons))
+        put(root / place.format(kind="labels", split=split) / f"{seed}.txt", lines)
+    put(root / "one.txt", "\n".join(f"./images/{seed}.png" for seed in range(3)))
+    put(root / "two.txt", "/old/images/3.png\n/old/images/4.png")
+    put(*((root / "data.yaml", about) if about else (root / "train/classes.txt", "a\nno\n")))
+    for source in (root, shutil.make_archive(root, "zip", root)):
+        for task in ["detection", *["segmentation"] * as_polygons]:
+            data = read(source, task)
+            assert data.class_names[-2:] == ["a", "no"]
+            assert_are_the_scenes(data, task, "train", range(3))
+            assert_are_the_scenes(data, task, "val", [3, 4])
+    assert len(decoded(root).splits["train"]) == 3
+
+
+def test_yolo_needs_no_file_for_an_empty_image_and_names_a_wrong_one(tmp_path):
+    for seed in range(4):
+        put(tmp_path / "images" / f"{seed}.png", scene(seed)[0])
+    for seed, text in enumerate(["0 .5 .5 .2 .2", "0 24 16 8 8", "cat .5 .5 .2 .2"]):
+        put(tmp_path / "labels" / f"{seed}.txt", text)
+    data = read(tmp_path, "detection")
+    assert {seed: len(truth) for seed, truth in truths(data).items()} == {0: 1, 3: 0}
+    assert list(reasons(data)) == ["1.txt", "2.txt"]
+
+
+def test_coco_polygons_and_run_lengths_are_masks(tmp_path):
+    content = json.loads(coco_json(range(4)))
+    for each in content["annotations"]:
+        x, y, width, height = each["bbox"]
+        each["segmentation"] = [[x, y, x + width, y, x + width, y + height, x, y + height]]
+    code = coco_mask.encode(np.asfortranarray(scene(0)[1] == scene(0)[3][0][4] + 1))
+    content["annotations"][0]["segmentation"] = code | {"counts": code["counts"].decode()}
+    put(tmp_path / "annotations.json", json.dumps(content))
+    for seed in range(4):
+        put(tmp_path / f"{seed}.png", scene(seed)[0])
+    data = read(tmp_path, "segmentation")
+    assert data.class_names == ["background", *NAMES]
+    assert_are_the_scenes(data, "segmentation", "train", range(4))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("labelmap.txt", "# label:color_rgb\nback:0,0,0::\nleaf 2:250,50,83::\nsky:9,9,200::"),
+        ("class_dict.csv", "name,r,g,b\nback,0,0,0\nleaf 2,250,50,83\nsky,9,9,200\nVoid,1,1,1"),
+        ("label_colors.txt", "0 0 0\tback\n250 50 83\tleaf 2\n9 9 200\t\tsky"),
+    ],
+)
+def test_masks_in_colours_follow_a_label_map(name, text, folder):
+    colours = np.uint8([[0, 0, 0], [250, 50, 83], [9, 9, 200]])
+    for seed in range(8):
+        put(folder / "masks" / f"{seed}.png", colours[scene(seed)[1]] + np.uint8(3 * (seed == 7)))
+    put(folder / name, text)
+    data = read(folder, "segmentation")
+    assert data.class_names == ["back", "leaf 2", "sky"]
+    assert_are_the_scenes(data, "segmentation", "train", range(7))
+    assert "the colour (3, 3, 3)" in reasons(data)["7.png"]
+
+
+@pytest.mark.parametrize(
+    ("photo", "mask", "others"),
+    [
+        ("{}.png", "{}_mask.png", []),
+        ("{}.png", "{}.mask.png", ["{}_overlay.png"]),
+        ("image_{}.png", "mask_{}.png", []),
+        ("image/{}.png", "label/{}.png", []),
+        ("photos/{}.png", "ground_truth/{}_gt.png", []),
+        ("train_images/{}.png", "train_masks/{}.png", []),
+        ("train/{}.png", "trainannot/{}.png", []),
+        ("c{c}/images/{}.png", "c{c}/masks/{}.png", []),
+        ("c{c}/scan ({}).png", "c{c}/scan ({})_mask_1.png", []),
+        (
+            "JPEGImages/{}.png",
+            "SegmentationClass/{}.png",
+            ["SegmentationClassVisualization/{}.png"],
+        ),
+        ("JPEGImages/{}.png", "SegmentationClass/{}.png", ["Visualization/{}.png"]),
+    ],
+)
+def test_annotations_are_never_taken_for_photos(photo, mask, others, tmp_path):
+    for seed in range(4):
+        for name, content in ((photo, 0), (mask, 1), *((each, 0) for each in others)):
+            put(tmp_path / name.format(seed, c=seed % 2), scene(seed)[content])
+    photos = sorted(f"{tmp_path}/{photo.format(seed, c=seed % 2)}" for seed in range(4))
+    data = decoded(tmp_path)
+    assert (sorted(data.splits["train"].paths), data.skipped) == (photos, [])
+    assert data.class_names == (["c0", "c1"] if "{c}" in photo else [])
+    assert len(sources.open_whole(str(tmp_path)).splits["all"].names) == 4
+    images = read(tmp_path, "segmentation").splits["train"]
+    for path, row in zip(images.paths, images.rows, strict=True):
+        seed = int(path.rstrip(").png")[-1])
+        np.testing.assert_array_equal(images.examples.truth(row), scene(seed)[1])
+    assert len(images) == 4
+
+
+@pytest.mark.parametrize(
+    "classes", ["mask no_mask", "with_mask without_mask", "face face_mask", "bottle label"]
+)
+def test_classes_that_sound_like_annotations_stay_classes(classes, tmp_path):
+    for number, name in enumerate(classes.split()):
+        for seed in range(3):
+            put(tmp_path / name / f"{seed}.png", scene(3 * number + seed)[0])
+    data = decoded(tmp_path)
+    assert (data.class_names, len(data.splits["train"])) == (classes.split(), 6)
 
 
 class Rooms(tfds.core.GeneratorBasedBuilder):

@@ -22,7 +22,7 @@ from tf_ssl.evaluation import (
     scoring,
 )
 from tf_ssl.evaluation.features import Frozen
-from tf_ssl.evaluation.verdict import Scores, verdict
+from tf_ssl.evaluation.verdict import Scores, over_chance, verdict
 
 
 def clusters(count, seed):
@@ -214,3 +214,12 @@ def test_borrowed_statistics_are_the_batches_and_are_given_back():
         np.testing.assert_allclose(norm.moving_mean.numpy(), expected, atol=1e-5)
     assert_all_close(values(encoder.weights), before, atol=0)
     assert norm.momentum == 0.9
+
+
+def test_a_guess_that_ignores_the_images_has_not_learned():
+    labels = np.repeat([1, 2], [150, 50])  # the start guesses the class 0, which is not scored
+    start = Scores({}, np.zeros(200))
+    for guesses in (np.ones(200), np.arange(200) % 2 + 1, labels):
+        hits = 1.0 * (guesses == labels)
+        found = verdict(Scores({}, hits, over_chance(hits, labels)), [start])
+        assert found == ("learned" if guesses is labels else "no gain")

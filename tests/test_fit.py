@@ -170,3 +170,66 @@ def test_regularizers_count():
 def test_bad_data_is_refused_with_the_cause(data, options, message):
     with pytest.raises(ValueError, match=message):
         compiled().fit(data(), **options)
+
+
+class Pairs(keras.utils.PyDataset):
+    def __init__(self):
+        super().__init__()
+        self.epochs = 0
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, number):  # it never raises IndexError, as users' often do not
+        rows = slice(5 * (number % 3), 5 * (number % 3) + 5)
+        return IMAGES[rows], np.eye(3)[LABELS[rows]]
+
+    def on_epoch_end(self):
+        self.epochs += 1
+
+
+def flow(folder):
+    for i, image in enumerate(IMAGES):
+        (folder / str(LABELS[i])).mkdir(exist_ok=True)
+        keras.utils.save_img(folder / str(LABELS[i]) / f"{i}.png", image, scale=False)
+    generator = tf.keras.preprocessing.image.ImageDataGenerator()
+    return generator.flow_from_directory(folder, (8, 8), batch_size=5)
+
+
+@pytest.mark.parametrize("make", [lambda _: Pairs(), flow])
+def test_a_py_dataset_trains_for_its_length(make, tmp_path, two_replicas):
+    with two_replicas.scope():
+        classifier = tf_ssl.Supervised(tiny_encoder(), 3)
+        classifier.compile("adam")
+    for model in (compiled(), classifier):
+        data = make(tmp_path)
+        history = model.fit(data, epochs=2, validation_data=make(tmp_path), verbose=0).history
+        assert model.step.numpy() == 6
+        assert getattr(data, "epochs", 2) >= 2
+        assert np.isfinite(history["val_loss"]).all()
+
+
+def test_one_hot_labels_train_as_indices_do():
+    def trained(*data):
+        keras.utils.set_random_seed(0)
+        model = tf_ssl.Supervised(tiny_encoder(), 3)
+        model.compile("adam")
+        model.fit(*data, shuffle=False, verbose=0)
+        return values(model.weights)
+
+    rows, expected = np.eye(3)[LABELS], trained(IMAGES, LABELS)
+    for data in ((IMAGES, rows), (slices((IMAGES, rows)),)):
+        assert largest_change(trained(*data), expected) < 1e-6
+    with pytest.raises(ValueError, match="one-hot"):
+        trained(IMAGES, rows / 2)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="one-hot"):
+        trained(slices((IMAGES, 1 - rows)))
+
+
+def test_two_replicas_predict_a_short_last_batch(two_replicas):
+    with two_replicas.scope():
+        model = tf_ssl.SLA(tiny_encoder(), 3)
+        models = compiled(), model, model.classifier()
+    for each in models:
+        predicted = each.predict(IMAGES[:9], batch_size=4, verbose=0)
+        np.testing.assert_allclose(predicted, each(IMAGES[:9]), atol=1e-6)

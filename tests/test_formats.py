@@ -1,6 +1,7 @@
 """Image files of every kind, read by training's decoder and by the export's."""
 
 import struct
+import tracemalloc
 import zlib
 
 import imagecodecs
@@ -275,3 +276,109 @@ def test_other_formats_are_refused_in_the_graph(tmp_path):
     for path in tmp_path.iterdir():
         with pytest.raises(tf.errors.InvalidArgumentError, match="JPEG and PNG"):
             in_the_graph(path)
+
+
+@pytest.mark.parametrize("ink", [(255, 255, 255), (250, 250, 240), (0, 0, 0), (128, 128, 128)])
+def test_ink_of_any_shade_stands_out_in_both_decoders(ink, tmp_path):
+    for clear in (0, 255):
+        values = np.full((4, 4, 4), (clear, clear, clear, 0), np.uint8)
+        values[1, :] = *ink, 255
+        values[2, 0] = *ink, 100
+        Image.fromarray(values).save(path := tmp_path / "ink.png")
+        assert difference(read(path)[0], read(path)[1]).min() > 100
+        assert difference(read(path), in_the_graph(path)).max() <= 1
+
+
+def test_an_alpha_that_was_left_at_zero_hides_nothing(tmp_path):
+    Image.fromarray(np.pad(pixels(1)[0], [(0, 0), (0, 0), (0, 1)])).save(path := tmp_path / "a.png")
+    for image in (read(path), in_the_graph(path)):
+        np.testing.assert_array_equal(image, pixels(1)[0])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high", "where", "value", "tag"),
+    [
+        ("float32", 0, 1, np.s_[0, 0], -9999, "-9999"),
+        ("float32", 0, 1, np.s_[:20], -9999, None),
+        ("float32", 0, 1, np.s_[:], -3.4e38, None),
+        ("float64", 0, 1, np.s_[:, :9], -1.7e308, None),
+        ("int16", 0, 10_000, np.s_[:20], -999, "-999"),
+        ("uint16", 100, 300, np.s_[0, 0], 65535, None),
+        ("uint16", 100, 300, np.s_[:20], 65535, None),
+        ("uint16", 100, 300, np.s_[5], np.arange(32) * 900 + 2000, None),
+    ],
+)
+def test_hot_pixels_and_missing_data_do_not_set_the_scale(
+    dtype, low, high, where, value, tag, tmp_path
+):
+    stack = np.random.default_rng(0).uniform(low, high, (6, 32, 32)).astype(dtype)
+    stack[1, 9, :2] = low, high
+    for name in ("clean", "flawed"):
+        (tmp_path / name).mkdir()
+        for i, values in enumerate(stack):
+            tags = [(42113, "s", 0, tag)] if tag else []
+            tifffile.imwrite(tmp_path / name / f"{i}.tif", values, extratags=tags)
+        stack[0][where] = value
+    clean, flawed = (decoded(tmp_path / name, 32) for name in ("clean", "flawed"))
+    assert (flawed.ranges, flawed.skipped) == (clean.ranges, [])
+
+
+def test_small_bright_objects_do_set_the_scale(tmp_path):
+    values = np.random.default_rng(0).integers(95, 105, (64, 64)).astype(np.uint16)
+    values[5:8, 5:8], values[20:23, 20:23] = 1000, np.arange(3000, 3900, 100).reshape(3, 3)
+    write_deep(tmp_path / "spots.tif", values)
+    assert decoded(tmp_path).ranges.integer_range == (0, 4095)
+
+
+def test_deep_files_fill_the_range_of_a_run_that_was_trained_on_8_bits(byol_run, tmp_path):
+    def embedded(name, white, *flags):
+        (tmp_path / name).mkdir(exist_ok=True)
+        for i, image in enumerate(pixels(3) // np.uint8([1, 4, 16])[:, None, None, None]):
+            values = (image * (white / 255)).round().astype(np.min_scalar_type(white))
+            write_deep(tmp_path / name / f"{i}.png", values)
+        output = tmp_path / "out.npz"
+        embed.main(
+            [f"--run_dir={byol_run}", f"--data={tmp_path / name}", f"--output={output}", *flags]
+        )
+        with np.load(output) as arrays:
+            return arrays["embeddings"]
+
+    expected = embedded("8", 255)
+    for bits in (10, 12, 16):
+        np.testing.assert_array_equal(embedded(str(bits), 2**bits - 1), expected)
+    np.testing.assert_array_equal(embedded("odd", 700, "--integer_range=0,700"), expected)
+    from_bytes = tf.saved_model.load(byol_run / "saved_model").signatures["from_bytes"]
+    served = from_bytes(encoded=[(tmp_path / "12" / "0.png").read_bytes()])
+    np.testing.assert_allclose(served["embedding"][0], expected[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
+@pytest.mark.parametrize(
+    ("shape", "options", "reason"),
+    [
+        ((8, 8, 4), {"photometric": "rgb", "extrasamples": [2]}, "such as infrared"),
+        ((8, 8, 4), {"photometric": "rgb", "extrasamples": [0]}, "4 channels"),
+        ((8, 8, 2), {"planarconfig": "contig", "extrasamples": [2]}, "such as infrared"),
+        ((5, 8, 8), {"planarconfig": "separate"}, "5 channels"),
+        ((3, 8, 8), {"imagej": True, "metadata": {"axes": "CYX"}}, "stack of 3"),
+        ((2, 8, 8), {"metadata": None}, "stack of 2"),
+    ],
+)
+def test_bands_and_pages_are_refused_by_name_rather_than_dropped(
+    dtype, shape, options, reason, tmp_path
+):
+    values = np.random.default_rng(0).integers(2, 256, shape).astype(dtype)
+    options = options if "imagej" in options else {"photometric": "minisblack"} | options
+    tifffile.imwrite(tmp_path / "a.tif", values, **options)
+    with pytest.raises(UnreadableImage, match=reason):
+        read(tmp_path / "a.tif")
+
+
+def test_a_large_deep_image_takes_about_the_memory_of_two_copies_of_it(tmp_path):
+    values = np.resize(np.arange(4001, dtype=np.uint16), (4000, 3000, 3))
+    write_deep(tmp_path / "large.tif", values)
+    tracemalloc.start()
+    decoding.read_image(tmp_path / "large.tif", 32)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2.2 * values.nbytes

@@ -90,6 +90,15 @@ def test_weights_that_cannot_be_used_are_a_usage_error(tmp_path):
             tf_ssl.pretrained(f"hf:{tmp_path}")
 
 
+def test_a_config_without_its_pretrained_part_is_read_from_the_top_or_refused(tmp_path):
+    config = {"architecture": "resnet18", "mean": MEAN, "std": DEVIATION}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UsageError, match="no pretrained_cfg with input_size"):
+        tf_ssl.pretrained(f"hf:{tmp_path}")
+    (tmp_path / "config.json").write_text(json.dumps(config | {"input_size": [3, 99, 99]}))
+    assert defaults.image_size(f"hf:{tmp_path}", 32, on_gpu=True) == 99
+
+
 def test_an_application_gets_its_own_input_scaling(monkeypatch):
     network = keras.applications.MobileNet((None, None, 3), 0.25, include_top=False, weights=None)
     monkeypatch.setattr(keras.applications, "MobileNet", lambda **options: network)

@@ -11,6 +11,8 @@ import keras
 import numpy as np
 import pytest
 from helpers import CLASSES, assert_all_close, decoded, write_colours
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.neighbors import KNeighborsClassifier
 
 from tf_ssl import command_line, evaluate, predict
@@ -153,6 +155,22 @@ def test_four_of_thirty_images_make_no_clear_winner():
 
     entries = [entry(contest.RUN, 30), entry(contest.STOCK, 26)]
     assert contest.verdict(entries[0], entries)["outcome"] == "within noise"
+
+
+@given(st.integers(10, 200), st.integers(0, 9), st.integers(0, 9))
+def test_the_words_of_a_verdict_agree_with_its_interval(both, won, lost):
+    def entry(family, hits):
+        samples = metrics.resampled("top1", np.eye(2)[hits], np.ones(len(hits), int))
+        return contest.Entry(family, "", 9, 0.0, hits.mean(), [], samples, hits, {})
+
+    entries = [
+        entry(contest.RUN, np.repeat([1, 1, 0], [both, won, lost])),
+        entry(contest.STOCK, np.repeat([1, 0, 1], [both, won, lost])),
+    ]
+    result = contest.verdict(entries[0], entries)
+    low, high = map(float, re.search(r"interval (\S+) to (\S+?)\. ", result["verdict"]).groups())
+    assert result["outcome"] == ("clear" if low > 0 else "upset" if high < 0 else "within noise")
+    assert result["outcome"] == "within noise" or abs(won - lost) >= 5
 
 
 def test_a_classifier_run_keeps_its_own_and_its_labels_stay_out_of_scores(run, tiny, colours):

@@ -17,7 +17,7 @@ from helpers import Crash, assert_all_close, write_images
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tf_ssl import storage, train
-from tf_ssl.errors import UsageError
+from tf_ssl.errors import Stopped, UsageError
 from tf_ssl.methods.checkpointing import Checkpointing
 
 FLAGS = ["--method=sla", "--steps=50", "--batch_size=8", "--accumulate=2", "--keep_best"]
@@ -113,7 +113,7 @@ def test_a_full_disk_leaves_the_checkpoints_as_they_were(stopped, run, monkeypat
 
     before = contents(stopped / "checkpoints")
     monkeypatch.setattr(np, "savez", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(Stopped, match="The disk is full"):
         run(folder=stopped)
     assert contents(stopped / "checkpoints") == before
 
@@ -211,3 +211,17 @@ def test_sigkill_changes_nothing(method, tiny):
     command = [sys.executable, script, "--kills=2", "--", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout.count("identical") == 3, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--data", "--labeled"])
+def test_renamed_labels_are_noticed_though_their_order_stays(flag, run, tiny, data, tmp_path):
+    def write(names):
+        rows = (f"{path},{names[path.parent.name]}" for path in data.rglob("*.png"))
+        (tmp_path / "labels.csv").write_text("\n".join(["path,label", *rows]))
+
+    flags = [tiny, f"--data={data}", f"{flag}={tmp_path / 'labels.csv'}", "--steps=1"]
+    write({"a": "ant", "b": "bee", "c": "cat"})
+    folder = run(*flags).folder
+    write({"a": "ant", "b": "bug", "c": "cat"})
+    with pytest.raises(UsageError, match="the classes 'bee' are now 'bug'"):
+        run(*flags, folder=folder)

@@ -39,7 +39,7 @@ def test_embed_writes_the_encoders_output_and_a_projector(byol_run, colours, tmp
     assert len((tmp_path / "board" / entry.metadata_path).read_text().splitlines()) == 181
 
     np.savez(tmp_path / "e.npz", precious=1)
-    with pytest.raises(UsageError, match="holds something else"):
+    with pytest.raises(UsageError, match="was edited"):
         embed.main(flags)
 
 
@@ -62,7 +62,8 @@ def test_similar_answers_its_three_questions(byol_run, colours, tmp_path, capsys
     (tmp_path / "sheets").mkdir()
     ask("--to_label=6", "--output=sheets/todo.csv")
     assert len(decoded("sheets/todo.csv").splits["train"]) == 6
-    with pytest.raises(UsageError, match="holds something else"):  # it may have been filled in
+    (sheet := tmp_path / "sheets/todo.csv").write_bytes(sheet.read_bytes().replace(b",\r", b",x\r"))
+    with pytest.raises(UsageError, match="was edited"):
         ask("--to_label=6", "--output=sheets/todo.csv")
     for flags in ([], ["--duplicates", "--to_label=1"], ["--duplicates", "--count=3"]):
         with pytest.raises(UsageError):

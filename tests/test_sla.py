@@ -254,7 +254,7 @@ def test_unfit_arguments_are_refused(shape, options, message):
 
 @pytest.mark.parametrize(
     ("labels", "message"),
-    [(None, "5 labels"), (np.eye(5), "one-hot"), (LABELS + 1, "0 to 2"), (LABELS / 2, "whole")],
+    [(None, "5 labels"), (np.eye(5), "0 to 2"), (LABELS + 1, "0 to 2"), (LABELS / 2, "whole")],
 )
 def test_unfit_labels_are_refused(labels, message):
     model = tf_ssl.SLA(dense_encoder(), N)

@@ -1,14 +1,20 @@
 """What is held out: by class, without copies of training images, and in whole groups."""
 
 import itertools
+import json
+import shutil
 
 import numpy as np
 import pytest
 from helpers import decoded, pixels, smooth_picture, write_images
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from PIL import Image
 
-from tf_ssl.data import copies, splits
+from tf_ssl import evaluate
+from tf_ssl.data import copies, sources, splits
 from tf_ssl.data.groups import Groups
+from tf_ssl.data.listing import Source, Split
 from tf_ssl.errors import UsageError
 
 
@@ -171,10 +177,10 @@ def test_the_pool_loses_the_patients_that_are_scored(run, tiny, tmp_path):
         ("pattern:(", b"", "no valid regular expression"),
         ("pattern:^p1_", b"", "p0_ill0.png does not match"),
         ("pattern:png", b"", "one group"),
-        ("who.csv:patient", b"path,age\n", "columns 'path' and 'patient'"),
+        ("who.csv:patient", b"path,age\n", "the column 'patient'"),
         ("who.csv:patient", b"path,patient\np1_well0.png,x\n", "no 'patient' for ill/p0_ill0"),
         ("who.csv:patient", b"path,patient\np0_ill0.png,x\np0_ill0.png,y", "more than one"),
-        ("who.csv:patient", "path,patient\né".encode("cp1252"), "CSV UTF-8"),
+        ("who.csv:patient", "path,patient\né".encode("cp1252"), "no 'patient' for"),
         ("absent.csv:patient", b"", "Cannot read"),
     ],
 )
@@ -184,3 +190,79 @@ def test_an_unknown_group_is_refused(rule, table, message, tmp_path, monkeypatch
     (tmp_path / "who.csv").write_bytes(table)
     with pytest.raises(UsageError, match=message):
         partition(tmp_path / "data", rule)
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 11)), min_size=4, max_size=40),
+    st.floats(0.05, 0.9),
+    st.integers(0, 99),
+    st.sampled_from(["folder", "none"]),
+)
+def test_splits_are_disjoint_keep_groups_whole_and_lose_nothing(members, share, seed, rule):
+    names = [f"{name}/p{group}/{i}" for i, (name, group) in enumerate(members)]
+    images, classes = pixels(len(names)), [name for name, _ in members]
+    split = Split("", "made", names, classes, images.__getitem__, lambda i: i)
+    data = sources.decode(Source("made", {"train": split}), 8, {"cache_gb": 0})
+    try:
+        parts = splits.partition(data, share, seed, Groups(rule, data.class_names))
+    except UsageError:
+        assume(False)
+    assert sorted([*parts.train.rows, *parts.validation.rows]) == list(range(len(names)))
+    assert set(parts.validation.labels) <= set(parts.train.labels)
+    groups = [{name.split("/")[1] for name in each.names} for each in parts[:2]]
+    assert rule == "none" or not groups[0] & groups[1]
+
+
+def test_numbered_subfolders_on_both_sides_are_a_leak_and_no_kinds(tmp_path):
+    for seed, split in enumerate(["train", "test"]):
+        write_patients(tmp_path / split, range(6), nested=True, seed=seed)
+    with pytest.raises(UsageError, match=r"Every image in test/ .*--group_by=none"):
+        partition(tmp_path, "auto")
+
+
+def test_patients_are_kept_apart_below_the_split_folders_of_a_table(tmp_path):
+    write_patients(tmp_path / "train", range(6), nested=True)
+    write_patients(tmp_path / "test", range(5, 8), nested=True, seed=1)
+    rows = (f"{path},{path.parts[-4]}" for path in tmp_path.rglob("*.png"))
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label", *rows]))
+    assert patients(partition(tmp_path / "labels.csv", "auto").test) == {"p6", "p7"}
+
+
+def test_a_run_is_not_scored_on_copies_alone(run, tiny, tmp_path):
+    for split, (seed, name) in itertools.product(["train", "test"], enumerate("ab")):
+        write_images(tmp_path / split / name, 4, seed=seed)
+    with pytest.raises(UsageError, match="Every held-out image is a copy"):
+        run(tiny, f"--data={tmp_path}", "--steps=1")
+
+
+def test_every_score_of_a_classifier_leaves_out_the_same_leaks(run, tiny, tmp_path, capsys):
+    def put(path, seed, **options):
+        (path := tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        smooth_picture(32, 32, seed).save(path, **options)
+
+    def scored(data, *flags):
+        capsys.readouterr()
+        evaluate.main([f"--run_dir={done.folder}", f"--data={tmp_path / data}", "--json", *flags])
+        return json.loads(capsys.readouterr().out)
+
+    for i in range(48):
+        put(f"data/train/{'ab'[i % 2]}/p{i % 16}/{i}.png", i)
+    for i in range(16):
+        put(f"data/test/{'ab'[i % 2]}/p{i}/known patient.png", 100 + i)
+        put(f"data/test/{'ab'[i % 2]}/p{20 + i % 2}/new {i}.png", 200 + i)
+        put(f"data/val/{'ab'[i % 2]}/p{30 + i % 2}/{i}.png", 300 + i)
+    put("data/test/a/p20/copy.jpg", 0, quality=95)
+    done = run(tiny, "--method=supervised", f"--data={tmp_path / 'data'}", "--steps=9")
+    assert done.summary["scored_on"] == "16 test images"
+
+    shutil.copytree(tmp_path / "data/test", tmp_path / "later")
+    put("later/b/p21/another copy.jpg", 1, quality=95)
+    for result in (scored("data"), scored("data/test"), scored("later")):
+        assert (result["images"], result["score"]) == (16, done.summary["after"]["accuracy"])
+    assert scored("later", "--group_by=none")["images"] == 32
+    shutil.copytree(tmp_path / "later", tmp_path / "other/test")
+    for i in range(12):
+        put(f"other/train/{'ab'[i % 2]}/p{40 + i}/{i}.png", 400 + i)
+    assert scored("other", "--protocol=knn")["images"] == 16
+    (tmp_path / "data").rename(tmp_path / "moved")
+    assert scored("moved")["images"] == scored("moved/test")["images"] == 16

@@ -43,7 +43,7 @@ def test_the_run_directory_is_complete(digits_run):
         "encoder.keras", "saved_model", "images.npz", ".lock", "pictures", "report.html",
     }  # fmt: skip
     config = digits_run.config
-    assert (config["format_version"], config["class_names"]) == (1, list("0123456789"))
+    assert (config["format_version"], config["class_names"]) == (2, list("0123456789"))
     assert (config["encoder"], config["image_size"], config["flip"]) == ("resnet8", 16, 0)
     scored = [line for line in digits_run.metrics if line["kind"] == "evaluation"]
     assert [line["step"] for line in scored] == [0, 75, 150]

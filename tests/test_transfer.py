@@ -39,6 +39,8 @@ def four(tmp_path_factory):
     root = tmp_path_factory.mktemp("four")
     for split in ("train", "test"):
         write_scenes(root / split, range(4))
+    for seed in range(4):  # lighter, as copies would not be scored
+        put(root / "test" / "images" / f"{seed}.png", scene(seed)[0].clip(0, 248) + 7)
     return root
 
 
@@ -57,7 +59,7 @@ def test_a_head_fits_four_images_and_predicts_and_ships_at_their_own_size(
     flags = f"--run_dir={source}", f"--data={four}", f"--task={task}", *STILL
     result = call(*flags, "--steps=150", "--learning_rate=0.01")
     assert result["score"] > 0.95
-    assert (result["verdict"], result["scored_on"]) == ("learned", "4 copies of training images")
+    assert (result["verdict"], result["scored_on"]) == ("learned", "4 test images")
     page = Path(result["run_dir"], "report.html").read_text()
     assert (page.count('alt="prediction"'), NAMES[0] in page) == (4, False)
     assert "python -m tf_ssl.transfer --task=" in page
@@ -86,8 +88,11 @@ def test_a_head_fits_four_images_and_predicts_and_ships_at_their_own_size(
     truth, own = (depth, 1000 * served["depth"]) if task == "depth" else (mask, served["mask"])
     np.testing.assert_allclose(own[0], written, atol=0.51)
     assert np.isclose(written[1::3, 1::3], truth, rtol=0.2).mean() > 0.9
-    with pytest.raises(UsageError, match="holds something else"):
-        predict.main([*flags[:2], f"--output={tmp_path / 'new'}"])
+    with pytest.raises(UsageError, match="is one of the images"):
+        predict.main([*flags[:2], f"--output={tmp_path / 'new'}", "--overwrite"])
+    put(tmp_path / "out" / "in" / "large.png", mask)
+    with pytest.raises(UsageError, match="was edited"):
+        predict.main(flags)
     with pytest.raises(UsageError, match=f"holds a {task} model"):
         embed.main([f"--run_dir={result['run_dir']}", *flags[1:]])
 

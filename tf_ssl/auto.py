@@ -14,13 +14,15 @@ from typing import Any
 
 from tf_ssl import command_line, evaluate, export, train
 from tf_ssl.data import sources, splits
+from tf_ssl.data.listing import Source
 from tf_ssl.data.settings import CacheSettings
 from tf_ssl.errors import UsageError
 from tf_ssl.networks import catalog
+from tf_ssl.outputs import Output, OverwriteSettings
 from tf_ssl.protocols import outcome
-from tf_ssl.runs import directory, request
+from tf_ssl.runs import directory, finished, request
 from tf_ssl.runs.messages import say
-from tf_ssl.settings import Settings, setting
+from tf_ssl.settings import setting
 from tf_ssl.shipping import marks
 
 _SHARE_FOR_PRETRAINING = 0.45
@@ -29,7 +31,7 @@ _SUFFIXES = {"saved_model": "", "litert": ".tflite", "onnx": ".onnx"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AutoSettings(Settings):
+class AutoSettings(OverwriteSettings):
     """Images, labels and time."""
 
     data: str = setting("Your images, with labels or without: a folder, a CSV file or tfds:NAME.")
@@ -64,7 +66,7 @@ def main(arguments: list[str]) -> int:
             "class, or a CSV file of paths and labels."
         )
 
-    flags = {name: value for name, value in values.items() if name != "format"}
+    flags = {name: value for name, value in values.items() if name not in ("format", "overwrite")}
     flags["minutes"] = round(_SHARE_FOR_PRETRAINING * settings.minutes, 4)
     flags["held_out"] = splits.SHARE_OF_FEW_LABELS
     asked = request.make(flags)
@@ -73,18 +75,39 @@ def main(arguments: list[str]) -> int:
     run_dir, summary = train.run(flags | {"run_dir": str(asked.run_dir)}, began)
     say(f"Pretraining: {summary['verdict']}.")
 
-    evaluations = directory.read_evaluations(run_dir).values()
-    if earlier := [each for each in evaluations if each["protocol"] == "compare"]:
-        result = earlier[-1]
-    else:
+    result = _own_comparison(run_dir, labeled, source)
+    if result is None:
         comparison = {"protocol": "compare", "run_dir": [str(run_dir)], "data": labeled, **cache}
         comparison["minutes"] = max(settings.minutes - _MINUTES_FOR_EXPORT, 0.01)
         result = evaluate.run(comparison, began)
+    default = finished.open_classifier(finished.open_run(run_dir), finished.ClassifierChoice())
+    result["is_default"] = default.folder.name == result["classifier"]
     output = Path(run_dir, "export" + _SUFFIXES[settings.format])
-    chosen = {"format": settings.format, "classifier": result["classifier"], "output": str(output)}
-    exported = export.run({"run_dir": str(run_dir), **chosen, **cache})
+    try:
+        Output(output, settings.overwrite, is_folder=settings.format == "saved_model")
+    except UsageError:
+        exported = f"{output} stays as it is. Give --overwrite to export the winner again."
+    else:
+        chosen: dict[str, Any] = {"format": settings.format, "classifier": result["classifier"]}
+        chosen |= {"output": str(output), "overwrite": settings.overwrite}
+        exported = export.run({"run_dir": str(run_dir), **chosen, **cache})
     print(outcome.describe(result), exported, f"Report: {run_dir / 'report.html'}", sep="\n")
     return 0
+
+
+def _own_comparison(run_dir: Path, labeled: str, source: Source) -> dict[str, Any] | None:
+    """Returns the first comparison on these labels. Later ones are the user's own trials."""
+    run = finished.open_run(run_dir)
+    names = {finished.lasting_name(labeled), run.config["labeled"] or run.config["data"]}
+    labels = set().union(*(map(sources.labels_in, set(source.splits["train"].class_names))))
+    for result in directory.read_evaluations(run_dir).values():
+        folder = run_dir / "classifiers" / str(result.get("classifier"))
+        if result["protocol"] == "compare" and result["data"] in names and folder.is_dir():
+            choice = finished.ClassifierChoice(classifier=folder.name)
+            card = finished.open_classifier(run, choice).card
+            if card.is_multi_label or labels.issuperset(card.class_names):
+                return result
+    return None
 
 
 def _with_start(

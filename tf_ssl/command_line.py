@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from absl import flags
 
-from tf_ssl import settings
+from tf_ssl import settings, storage
 from tf_ssl.errors import Stopped, UsageError
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ def run(main: Callable[[list[str]], int], after_a_stop: str = "") -> NoReturn:
         # At once: an exception can be swallowed, and a clean exit waits for lost workers.
         with contextlib.suppress(OSError):
             os.write(_STANDARD_ERROR, f"{message.strip()}\n".encode(errors="backslashreplace"))
+        storage.remove_scratch()
         os._exit(status)
 
     for each in (signal.SIGINT, signal.SIGTERM):
@@ -124,8 +125,8 @@ def _value(field: dataclasses.Field, text: Any) -> Any:
     if isinstance(text, bool | list):
         return text
     kinds: Sequence[Any] = typing.get_args(field.type) or [field.type]
-    kind, *others = kinds
-    takes_two = any(typing.get_origin(each) is tuple for each in (field.type, *others))
+    takes_two = any(typing.get_origin(each) is tuple for each in (field.type, *kinds))
+    kind, *others = typing.get_args(kinds[0]) or kinds
     is_list = Ellipsis in others
     if not text:
         raise UsageError(f"--{field.name} is empty. Give it a value, or leave it out.")

@@ -42,8 +42,7 @@ def run(values: Mapping[str, Any], began: float) -> dict[str, Any]:
 
     from tf_ssl.data import sources
 
-    open_source = sources.open_source if is_fitted else sources.open_held_out
-    source, hardware = command_line.open_and_start(lambda: open_source(asked.data), values)
+    source, hardware = command_line.open_and_start(lambda: sources.open_source(asked.data), values)
     from tf_ssl.protocols import evaluation  # needs TensorFlow
 
     if protocol == "fewshot":

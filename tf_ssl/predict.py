@@ -7,30 +7,27 @@ A transfer gives a CSV of boxes, or a folder of masks or depth maps.
 
 import dataclasses
 import statistics
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from tf_ssl import command_line
+from tf_ssl import command_line, storage
 from tf_ssl.data import sources
-from tf_ssl.data.settings import CacheSettings
+from tf_ssl.data.settings import CacheSettings, Ranges
 from tf_ssl.errors import UsageError
+from tf_ssl.outputs import Output, OverwriteSettings
 from tf_ssl.runs import finished, spreadsheet, use_settings
-from tf_ssl.settings import Settings, setting
+from tf_ssl.settings import setting
 
 COLUMNS = ("path", "label", "probability", "unsure")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PredictSettings(Settings):
+class PredictSettings(OverwriteSettings):
     """What to classify."""
 
     run_dir: list[str] = setting("A finished run. Repeat the flag for an ensemble of several.")
     data: str = setting("An image, a folder of images at any depth, a CSV file or tfds:NAME.")
-    output: str = setting(
-        "The file or folder to write. It replaces earlier predictions, and nothing else."
-    )
+    output: str = setting("The file or folder to write.")
     unsure_below: float | None = setting(
         "A lower probability is marked unsure. The default comes from validation images.",
         None, low=0, high=1,
@@ -40,7 +37,7 @@ class PredictSettings(Settings):
 def main(arguments: list[str]) -> int:
     groups = [PredictSettings, use_settings.SupportSettings, finished.ClassifierChoice]
     values = command_line.parse(
-        arguments, [*groups, use_settings.VotingSettings, CacheSettings], __doc__
+        arguments, [*groups, use_settings.VotingSettings, Ranges, CacheSettings], __doc__
     )
     settings, support = PredictSettings.pick(values), None
     if "support" not in values and (transfer := finished.open_transfer(settings.run_dir[0])):
@@ -53,34 +50,39 @@ def main(arguments: list[str]) -> int:
         )
     else:
         members = finished.open_ensemble(settings.run_dir, finished.ClassifierChoice.pick(values))
-    spreadsheet.check_output(output := Path(settings.output).expanduser(), COLUMNS)
+    output = Output(settings.output, settings.overwrite)
 
     source, _ = command_line.open_and_start(lambda: sources.open_whole(settings.data), values)
     from tf_ssl.protocols import few_shot  # needs TensorFlow
     from tf_ssl.runs import prediction
 
-    with tempfile.TemporaryDirectory() as folder:
+    with storage.scratch() as folder:
         if support:
-            members = [few_shot.from_support(run, support, Path(folder), values) for run in runs]
-        _, chunks = prediction.predict(members, source, values.get("ten_crop", False), values)
+            members = [few_shot.from_support(run, support, folder, values) for run in runs]
+        decoded = prediction.read_for(members, source, values)
+        chunks = prediction.predict(members, decoded, values.get("ten_crop", False))
     usual = statistics.mean(member.card.unsure_below for member in members)
     threshold = values.get("unsure_below", usual)
-    rows = [row for chunk in chunks for row in _rows(chunk, members[0].card, threshold)]
+    named, card = spreadsheet.path_writer(output), members[0].card
+    rows = [(named(path), *row) for each in chunks for path, *row in _rows(each, card, threshold)]
     spreadsheet.write(output, COLUMNS, rows)
     unsure = sum(row[-1] == "yes" for row in rows)
-    print(f"Wrote {len(rows):,} predictions to {output}; {unsure:,} unsure (below {threshold:.0%})")
+    written = f"Wrote {len(rows):,} predictions to {output.path}"
+    print(f"{written}; {unsure:,} unsure (below {threshold:.0%})")
     return 0
 
 
 def _predict_densely(run: finished.Run, settings: PredictSettings, values: dict[str, Any]) -> int:
     has_boxes = run.config["method"] == "detection"
-    use_settings.check_transfer(run, values, ["data", *["unsure_below"] * has_boxes])
+    use_settings.check_transfer(
+        run, values, ["data", *vars(Ranges()), *["unsure_below"] * has_boxes]
+    )
     if len(settings.run_dir) > 1:
         raise UsageError("Only classifiers form an ensemble. Give one --run_dir.")
     source, _ = command_line.open_and_start(lambda: sources.open_whole(settings.data), values)
     from tf_ssl.runs.dense import prediction  # needs TensorFlow
 
-    print(prediction.write(run, source, Path(settings.output).expanduser(), settings.unsure_below))
+    print(prediction.write(run, source, values))
     return 0
 
 

@@ -8,16 +8,16 @@ python -m tf_ssl.similar --run_dir=DIR --data=SOURCE --to_label=100 [--labeled=S
 import dataclasses
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from tf_ssl import command_line
 from tf_ssl.data import sources
-from tf_ssl.data.settings import CacheSettings
+from tf_ssl.data.settings import CacheSettings, Ranges
 from tf_ssl.errors import UsageError
+from tf_ssl.outputs import Output, OverwriteSettings
 from tf_ssl.runs import finished, spreadsheet
 from tf_ssl.runs.messages import say
-from tf_ssl.settings import Settings, setting
+from tf_ssl.settings import setting
 
 # For each question: its columns, and the flags that only it reads.
 _QUESTIONS = {
@@ -28,7 +28,7 @@ _QUESTIONS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SimilarSettings(Settings):
+class SimilarSettings(OverwriteSettings):
     """Give one of --query, --duplicates and --to_label."""
 
     run_dir: str = setting("A finished run.")
@@ -45,19 +45,14 @@ class SimilarSettings(Settings):
     )
     labeled: str | None = setting("Images that have labels already, to propose unlike ones.", None)
     seed: int = setting("Fixes the proposal.", 0, low=0, high=2**31 - 1)
-    output: str | None = setting(
-        "A new CSV file, in place of standard output. Its paths start from its own folder.", None
-    )
+    output: str | None = setting("A CSV file to write, in place of standard output.", None)
 
 
 def main(arguments: list[str]) -> int:
-    values = command_line.parse(arguments, [SimilarSettings, CacheSettings], __doc__)
+    values = command_line.parse(arguments, [SimilarSettings, Ranges, CacheSettings], __doc__)
     settings, question = SimilarSettings.pick(values), _question(values)
     run, columns = finished.open_run(settings.run_dir), _QUESTIONS[question][0]
-    if output := settings.output and Path(settings.output).expanduser():
-        spreadsheet.check_output(
-            output, columns, replace=question != "to_label"
-        )  # it gets filled in
+    output = Output(settings.output, settings.overwrite) if settings.output else None
 
     names = [settings.data, *filter(None, (settings.query, settings.labeled))]
     opened, _ = command_line.open_and_start(lambda: [*map(sources.open_whole, names)], values)
@@ -65,11 +60,11 @@ def main(arguments: list[str]) -> int:
 
     embed = prediction.embedder(run)
     pool, *others = (embed(source, values) for source in opened)
-    rows = _answer(settings, pool, others, spreadsheet.path_writer(output or None))
+    rows = _answer(settings, pool, others, spreadsheet.path_writer(output))
     if output:
         # Excel needs a byte-order mark to hand the names back unharmed.
         spreadsheet.write(output, columns, rows, "utf-8-sig" if settings.to_label else "utf-8")
-        print(f"Wrote {len(rows):,} rows to {output}")
+        print(f"Wrote {len(rows):,} rows to {output.path}")
     else:
         spreadsheet.write_to(sys.stdout, columns, rows)
     return 0

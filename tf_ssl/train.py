@@ -36,7 +36,7 @@ def run(given: Mapping[str, Any], began: float) -> tuple[Path, dict[str, Any]]:
     from tf_ssl.runs.messages import say
 
     if asked.config and (summary := directory.read_summary(asked.run_dir)):
-        if "data" in given:
+        if not given.keys().isdisjoint(request.SOURCES):
             inputs.read(inputs.open_sources(asked.values), asked.values["decoded_side"], asked)
         say(f"{asked.run_dir} is already finished. Nothing was changed.")
         return asked.run_dir, summary

@@ -7,14 +7,14 @@ The default views are always tried. A flag of the views that you give stays as i
 to resume.
 """
 
-import tempfile
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tf_ssl import command_line, storage
 from tf_ssl.augment.settings import ViewSettings
 from tf_ssl.data.settings import CacheSettings, Ranges
+from tf_ssl.errors import UsageError
+from tf_ssl.outputs import Output
 from tf_ssl.runs import request
 from tf_ssl.runs.commands import as_flags
 from tf_ssl.search.settings import TrialSettings, TuneSettings
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tf_ssl.search.study import Finding
 
 _HEADING = "# Views found by tf_ssl.tune."
-_OF_THE_SEARCH = ("output", "minutes", "steps", "score")
+_OF_THE_SEARCH = ("output", "minutes", "steps", "score", "overwrite")
 
 
 def main(arguments: list[str]) -> int:
@@ -31,14 +31,14 @@ def main(arguments: list[str]) -> int:
     groups = [TuneSettings, TrialSettings, ViewSettings, Ranges, CacheSettings]
     values = command_line.parse(arguments, groups, __doc__)
     settings = TuneSettings.pick(values)
-    output = Path(settings.output).expanduser()
-    journal = output.with_name(f"{output.name}.trials")
-    storage.check_output(output, lambda file: file.readline().strip() == _HEADING.encode())
-    storage.check_output(journal, lambda file: file.read(10) == b'{"op_code"')
+    output = Output(settings.output, settings.overwrite)
+    journal = output.path.with_name(f"{output.path.name}.trials")  # read and added to, not replaced
+    if journal.is_file() and not b'{"op_code"'.startswith(journal.read_bytes()[:10]):
+        raise UsageError(f"{journal} holds something else, so it stays. Choose another --output.")
 
     given = {name: value for name, value in values.items() if name not in _OF_THE_SEARCH}
-    with tempfile.TemporaryDirectory() as unused:
-        asked = request.make(given | {"run_dir": unused})
+    with storage.scratch() as unused:
+        asked = request.make(given | {"run_dir": str(unused)})
     from tf_ssl.runs import inputs
 
     opened = command_line.open_and_start(lambda: inputs.open_sources(asked.values), values)
@@ -51,9 +51,11 @@ def main(arguments: list[str]) -> int:
     fixed = request.absolute({name: given[name] for name in kept if name in given})
     fixed["split_seed"] = given.get("seed", 0)  # the same images are held out, and were never used
     lines = [_HEADING, *(f"# {line}" for line in _describe(finding))]
-    with storage.replacing(output) as file:
-        file.write("\n".join([*lines, *as_flags(finding.policy | fixed), ""]).encode())
-    print(*_describe(finding), f"Wrote {output}: {' '.join(as_flags(finding.policy))}", sep="\n")
+    with output.writing() as draft:
+        draft.write_bytes("\n".join([*lines, *as_flags(finding.policy | fixed), ""]).encode())
+    print(
+        *_describe(finding), f"Wrote {output.path}: {' '.join(as_flags(finding.policy))}", sep="\n"
+    )
     return 0
 
 

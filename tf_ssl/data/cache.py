@@ -1,22 +1,27 @@
 """Keeps decoded images on disk from one command to the next.
 
 An entry is two files that only grow: the pixels, and an index of fixed-size records. A record is
-written once its pixels are on the disk, so an interrupted write leaves only a tail to cut off.
+written once its pixels are on the disk, so an interrupted write leaves only a tail to cut off. A
+third file names the images, so that the pixels of one that is deleted can be deleted too.
 """
 
 import contextlib
+import json
 import os
 import shutil
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import filelock
 import numpy as np
 import platformdirs
 
-from tf_ssl.data.listing import digest
+from tf_ssl import storage
+from tf_ssl.data import files
+from tf_ssl.data.listing import Split, digest
 from tf_ssl.data.settings import CacheSettings
 
 NOT_KEPT = -1
@@ -46,6 +51,8 @@ def byte_counts(records: np.ndarray) -> np.ndarray:
 class Entry:
     """The records of some files, and room for their pixels. This one keeps nothing."""
 
+    path: Path | None = None
+
     def __init__(self, stamps: np.ndarray) -> None:
         self.records = np.zeros(len(stamps), RECORD)
         self.records["stamp"], self.records["start"] = stamps, NOT_KEPT
@@ -65,22 +72,28 @@ class Entry:
 
 
 class _EntryOnDisk(Entry):
-    def __init__(self, stamps: np.ndarray, path: Path, limit: float) -> None:
+    def __init__(self, stamps: np.ndarray, listing: bytes, path: Path, limit: float) -> None:
         super().__init__(stamps)
-        self._path, self._limit = path, limit
+        self._path = self.path = path
+        self._limit = limit
         known = _intact_records(path)
         latest = len(known) - 1 - np.unique(known["stamp"][::-1], return_index=True)[1]
         latest = latest[np.isin(known["stamp"][latest], stamps)]
-        if 2 * len(latest) < len(known) or _size(path) > limit:  # mostly stale, or too large
+        if _size(path) > limit:
             _remove(path)
             known, latest = known[:0], latest[:0]
+        elif len(latest) < len(known):
+            known, latest = _keep_only(known[latest], path), np.arange(len(latest))
         rows = np.flatnonzero(np.isin(stamps, known["stamp"][latest]))
         self.records[rows] = known[latest[np.searchsorted(known["stamp"][latest], stamps[rows])]]
 
         self._end = int(_ends(known).max(initial=0))
-        self._pixel_file, self._index_file = (file.open("ab") for file in _files(path))
+        self._pixel_file, self._index_file = map(_open_privately, _files(path)[:2])
         self._pixel_file.truncate(self._end)
         self._index_file.truncate(known.nbytes)
+        with _open_privately(_files(path)[2]) as file:
+            file.truncate(0)
+            file.write(listing)
         self._pending: list[int] = []
         self._committed_at = time.monotonic()
 
@@ -134,20 +147,84 @@ def is_usable(settings: CacheSettings) -> bool:
 
 
 @contextlib.contextmanager
-def open_entry(key: object, stamps: np.ndarray, settings: CacheSettings) -> Iterator[Entry]:
-    """Yields the entry for `key`. Another process that wants it waits, and then finds it filled."""
-    limit = settings.cache_gb * 1e9
-    if limit < 2 * RECORD.itemsize * len(stamps) or not is_usable(settings):
+def open_entry(split: Split, key: object, settings: CacheSettings) -> Iterator[Entry]:
+    """Yields the entry for `split` as decoded under `key`.
+
+    Another process that wants it waits, and then finds it filled.
+    """
+    limit, rows = settings.cache_gb * 1e9, range(split.size)
+    stamps = np.fromiter((_stamp(split.names[row], split.stamp(row)) for row in rows), "<u8")
+    listing = _listing(split, stamps)
+    if limit <= 2 * RECORD.itemsize * len(stamps) + len(listing) or not is_usable(settings):
         yield Entry(stamps)
         return
-    path = folder(settings) / f"decoded-{digest(ascii((key, RECORD)).encode()):016x}.pixels"
-    with _lock(path), contextlib.closing(_EntryOnDisk(stamps, path, limit)) as entry:
+    identity = ascii((split.origin, key, RECORD, Path.home()))  # users may share a folder
+    path = folder(settings) / f"images-{digest(identity.encode()):016x}.pixels"
+    with _lock(path), contextlib.closing(_EntryOnDisk(stamps, listing, path, limit)) as entry:
         yield entry
+
+
+def forget_deleted(top: Path, settings: CacheSettings, just_read: Collection[Path | None]) -> None:
+    """Removes the entries that hold an image below `top` that is gone or has changed."""
+    top = top.resolve()
+    for path in set(folder(settings).glob("*-????????????????.pixels")) - set(just_read):
+        with contextlib.suppress(OSError, ValueError), _lock(path).acquire(blocking=False):
+            # Version 0.1.0 wrote entries that anyone could read, and that name no images.
+            if path.name.startswith("decoded-") or _has_deleted(path, top):
+                _remove(path)
+
+
+def _stamp(name: str, of_file: object) -> int:
+    return digest(ascii((name, of_file)).encode())
+
+
+def _listing(split: Split, stamps: np.ndarray) -> bytes:
+    """Returns two lines: the folder that holds all the files, and what is known of each."""
+    if not (split.is_files and split.size):
+        return b""
+    root = Path(split.root).resolve()
+    folders = {os.path.normpath(root / each) for each in {*map(os.path.dirname, split.names)}}
+    lines = os.path.commonpath(folders), [str(root), list(split.names), stamps.tolist()]
+    return "\n".join(map(json.dumps, lines)).encode()
+
+
+def _has_deleted(path: Path, top: Path) -> bool:
+    with _files(path)[2].open() as listing:
+        common = Path(json.loads(listing.readline()))
+        if not (common.is_relative_to(top) or top.is_relative_to(common)):
+            return False
+        root, names, stamps = json.loads(listing.readline())
+    below = str(top).rstrip(os.sep) + os.sep
+    for name, stamp in zip(names, stamps, strict=True):
+        file = os.path.normpath(f"{root}/{name}")
+        if f"{file}{os.sep}".startswith(below) and stamp != _stamp(name, files.stamp(file)):
+            return True
+    return False
+
+
+def _keep_only(records: np.ndarray, path: Path) -> np.ndarray:
+    """Writes the entry anew. A process that has mapped the old pixels can go on reading them."""
+    records, sizes = records.copy(), byte_counts(records) * (records["start"] != NOT_KEPT)
+    with path.open("rb") as old:
+        _remove(path)
+        with _open_privately(path) as pixels:
+            for row in np.flatnonzero(sizes)[np.argsort(records["start"][sizes > 0])]:
+                old.seek(records["start"][row])
+                records["start"][row] = pixels.tell()
+                pixels.write(old.read(sizes[row]))
+    storage.sync(path)
+    with _open_privately(_files(path)[1]) as index:
+        index.write(records[np.argsort(records["start"])].tobytes())
+    return records
+
+
+def _open_privately(path: Path) -> BinaryIO:
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab")
 
 
 def _intact_records(path: Path) -> np.ndarray:
     """Returns the index, up to a record that is cut short or whose pixels are."""
-    if not all(file.exists() for file in _files(path)):
+    if not all(file.exists() for file in _files(path)[:2]):
         return np.zeros(0, RECORD)
     index = _files(path)[1]
     records = np.fromfile(index, RECORD, count=index.stat().st_size // RECORD.itemsize)
@@ -161,11 +238,11 @@ def _ends(records: np.ndarray) -> np.ndarray:
 def _evict(cache: Path, limit: float) -> None:
     """Removes the entries that were used longest ago, until the rest are within `limit`."""
     with contextlib.suppress(FileNotFoundError):  # another process is at it too
-        entries = sorted(cache.glob("decoded-*.pixels"), key=lambda path: path.stat().st_mtime)
+        entries = sorted(cache.glob("images-*.pixels"), key=lambda path: path.stat().st_mtime)
         excess = sum(map(_size, entries)) - limit
         for path in entries:
             if excess > 0 and path not in _mapped:
-                with contextlib.suppress(filelock.Timeout), _lock(path).acquire(blocking=False):
+                with contextlib.suppress(OSError), _lock(path).acquire(blocking=False):
                     excess -= _size(path)
                     _remove(path)
 
@@ -180,9 +257,9 @@ def _size(path: Path) -> int:
     return sum(file.stat().st_size for file in _files(path) if file.exists())
 
 
-def _files(path: Path) -> tuple[Path, Path]:
-    return path, path.with_suffix(".index")
+def _files(path: Path) -> tuple[Path, Path, Path]:
+    return path, path.with_suffix(".index"), path.with_suffix(".names")
 
 
 def _lock(path: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(path.with_suffix(".lock"))
+    return filelock.FileLock(path.with_suffix(".lock"), mode=0o600)

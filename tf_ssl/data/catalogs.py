@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tf_ssl.data.listing import Annotation, Source, Split, file_stamp, label_set
+from tf_ssl.data import files
+from tf_ssl.data.listing import Annotation, Source, Split, label_set
 from tf_ssl.data.settings import DIGITS
 from tf_ssl.errors import UsageError, first_line
 
@@ -91,7 +92,7 @@ def _tfds_split(
         return tf.train.Example.FromString(record).features.feature
 
     shards = [Path(path) for path in info.filepaths]
-    stamps = [file_stamp(shard) for shard in shards]
+    stamps = [files.stamp(shard) for shard in shards]
     shard_of, starts = array.array("q"), array.array("q")
     classes: list[str | None] = []
     for number, shard in enumerate(shards):
@@ -114,7 +115,7 @@ def _tfds_split(
         metres = np.array(feature(i, "depth").float_list.value, np.float32)
         if not metres.size:
             return Annotation(f"{root}{i}", None, "its depth is not stored as plain numbers")
-        return Annotation(f"{root}{i}", metres.reshape((depth_shape or ())[:2]))
+        return Annotation(f"{root}{i}", lambda _: metres.reshape((depth_shape or ())[:2]))
 
     return Split(
         root,

@@ -103,6 +103,7 @@ def pooled(source: Source, classes: Mapping[str, Collection]) -> Source:
             fetch=functools.partial(of, "fetch"),
             stamp=functools.partial(of, "stamp"),
             home=home,
+            is_files=parts[0].is_files,
         )
 
     return source._replace(splits={name: split(set(each)) for name, each in classes.items()})

@@ -7,7 +7,6 @@ from tf_ssl.data.image_set import ImageSet
 
 _CANDIDATES = 3
 _PIXELS_PER_CHUNK = 2**20
-_QUERIES_PER_CHUNK = 20_000
 # In levels of 255. JPEG keeps brightness far better than colour.
 _THUMBNAIL_TOLERANCE, _BRIGHTNESS_TOLERANCE, _COLOUR_TOLERANCE = 4, 8, 40
 _NOISE_TOLERANCE = 0.25  # of the image's own contrast
@@ -17,22 +16,25 @@ _BRIGHTNESS = np.array([0.299, 0.587, 0.114], np.float32)
 def among(images: ImageSet, others: ImageSet) -> np.ndarray:
     """Says for each of `images` whether `others` has a copy of it, under any name."""
     found = np.isin(images.digests, others.digests)
-    if not others or found.all():
-        return found
-    tree = KDTree(others.thumbnails, balanced_tree=False)
-    pairs_per_chunk = max(_PIXELS_PER_CHUNK // images.store.side**2, 1)
-    for rows in _chunks(np.flatnonzero(~found), _QUERIES_PER_CHUNK):
-        _, nearest = tree.query(
-            images[rows].thumbnails,
-            _CANDIDATES,
-            p=np.inf,
-            distance_upper_bound=_THUMBNAIL_TOLERANCE + 0.5,
-        )
-        for pairs in _chunks(np.argwhere(nearest < len(others)), pairs_per_chunk):
-            own, other = rows[pairs[:, 0]], nearest[pairs[:, 0], pairs[:, 1]]
-            is_alike = _look_the_same(images[own].centres(), others[other].centres())
-            found[own[is_alike & ~images[own].differs_from(others[other])]] = True
+    rows = np.flatnonzero(~found)
+    pairs = candidates(images[rows].thumbnails, others.thumbnails)
+    step = max(_PIXELS_PER_CHUNK // images.store.side**2, 1)
+    for chunk in (pairs[start : start + step] for start in range(0, len(pairs), step)):
+        own, other = rows[chunk[:, 0]], chunk[:, 1]
+        is_alike = _look_the_same(images[own].centres(), others[other].centres())
+        found[own[is_alike & ~images[own].differs_from(others[other])]] = True
     return found
+
+
+def candidates(thumbnails: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Returns the pairs of rows, [P, 2], that are close enough to be worth a look at the pixels."""
+    if not (len(thumbnails) and len(others)):
+        return np.zeros((0, 2), int)
+    _, nearest = KDTree(others, balanced_tree=False).query(
+        thumbnails, _CANDIDATES, p=np.inf, distance_upper_bound=_THUMBNAIL_TOLERANCE + 0.5
+    )
+    rows, places = np.nonzero(nearest < len(others))
+    return np.column_stack([rows, nearest[rows, places]])
 
 
 def _look_the_same(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -47,7 +49,3 @@ def _look_the_same(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         & (np.abs(block_means).max(axis=(1, 2, 3)) <= _COLOUR_TOLERANCE)
         & (noise <= _NOISE_TOLERANCE * (first @ _BRIGHTNESS).std(axis=(1, 2)))
     )
-
-
-def _chunks(array: np.ndarray, size: int) -> list[np.ndarray]:
-    return [array[start : start + size] for start in range(0, len(array), size)]

@@ -1,6 +1,7 @@
 """Reads one image as upright 8-bit RGB."""
 
 import contextlib
+import functools
 import io
 import math
 import struct
@@ -17,7 +18,7 @@ from PIL.PngImagePlugin import PngImageFile
 
 from tf_ssl.data import deep
 from tf_ssl.data.listing import Encoded
-from tf_ssl.data.settings import MOST_PIXELS, Ranges
+from tf_ssl.data.settings import LIGHT_INK, MOST_PIXELS, PixelRule
 
 pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS  # Pillow's own limit refuses a phone's 200 megapixels
@@ -25,6 +26,7 @@ warnings.simplefilter("error", Image.DecompressionBombWarning)
 
 # Told apart by content, not by extension. Pillow knows more, but some start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM")
+_SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
 # Of a longer image only the middle is kept.
 LONGEST_ASPECT = 2
 
@@ -52,7 +54,7 @@ class Picture(NamedTuple):
 
 
 def has_image_suffix(name: str) -> bool:
-    return Image.registered_extensions().get(Path(name).suffix.lower()) in FORMATS
+    return name[name.rfind(".") :].lower() in _SUFFIXES
 
 
 def geometry(source: Encoded) -> tuple[tuple[int, int], int]:
@@ -68,22 +70,35 @@ def stored_size(source: Encoded) -> tuple[int, int]:
         return image.size
 
 
-def read_image(source: Encoded, side: int | None = None, ranges: Ranges | None = None) -> Picture:
+def read_image(source: Encoded, side: int | None = None, rule: PixelRule | None = None) -> Picture:
     """Decodes an image, and brings its shorter side to `side` if that is given."""
-    with _upright(source, side, ranges or Ranges()) as (image, extent):
+    with _upright(source, side, rule or PixelRule()) as (image, extent):
         return Picture(np.asarray(_resize(image, side) if side else image), extent)
 
 
-def read_whole(source: Encoded, size: tuple[int, int] | None, ranges: Ranges) -> np.ndarray:
+def read_whole(source: Encoded, size: tuple[int, int] | None, rule: PixelRule) -> np.ndarray:
     """Decodes an image, and stretches all of it to the width and height `size` if that is given."""
-    with _upright(source, size and min(size), ranges) as (image, _):
+    with _upright(source, size and min(size), rule) as (image, _):
         return np.asarray(image.resize(size or image.size, Image.Resampling.BICUBIC))
 
 
-def read_values(source: Encoded) -> tuple[np.ndarray, int]:
-    """Returns the numbers in a file of one channel, [H, W], as stored, and its EXIF orientation.
+def is_flat(source: Encoded) -> bool:
+    """Tells a mask from a photo: it has few colours, or mostly even areas."""
+    try:
+        with _opened(source) as image:
+            is_deep = isinstance(image, deep.DeepImage)
+            values = image.read()[0] if is_deep else np.asarray(image.convert("RGB"))  # type: ignore[union-attr]
+    except UnreadableImage:
+        return True
+    rows = values[:: 1 + len(values) // 100].astype(np.float32)
+    is_even = (np.abs(np.diff(rows, axis=1)) <= 1).all(axis=2)
+    return len(np.unique(rows.reshape(-1, rows.shape[2]), axis=0)) <= 64 or is_even.mean() > 0.8
 
-    Those of a palette image are its indices.
+
+def read_values(source: Encoded) -> tuple[np.ndarray, int]:
+    """Returns the numbers in a file as stored, and its EXIF orientation.
+
+    They are [H, W], or [H, W, 3] if it has colours. Those of a palette image are its indices.
     """
     with _opened(source) as image:
         if isinstance(image, deep.DeepImage):
@@ -97,43 +112,49 @@ def read_values(source: Encoded) -> tuple[np.ndarray, int]:
                 _orientation(image),
             )
             values = values.clip(0, 1) if image.mode == "1" else values
-        if values.shape[-1] > 2 and (values[..., 1:3] != values[..., :1]).any():
-            raise ValueError("colours, where one number a pixel is needed: use gray or a palette")
-        return values[..., 0], orientation
+        has_colours = values.shape[-1] > 2 and (values[..., 1:3] != values[..., :1]).any()
+        return values[..., :3] if has_colours else values[..., 0], orientation
 
 
 @contextlib.contextmanager
 def _upright(
-    source: Encoded, side: int | None, ranges: Ranges
+    source: Encoded, side: int | None, rule: PixelRule
 ) -> Iterator[tuple[Image.Image, deep.Extent | None]]:
-    with _opened(source) as image, contextlib.ExitStack() as turn:
+    is_first_rule = rule.pixel_rule == 1
+    with _opened(source, refuse_bands=not is_first_rule) as image, contextlib.ExitStack() as turn:
         if math.prod(image.size) > _HUGE:
             turn.enter_context(_HUGE_IMAGES)
         if isinstance(image, deep.DeepImage):
             values, orientation = image.read()
-            eight_bits, extent = deep.to_eight_bits(values, ranges)
-            image = Image.fromarray(eight_bits)
+            # Each form of a large image is let go before the one after next is made.
+            values, extent = deep.to_eight_bits(
+                values, rule, None if is_first_rule else image.no_data
+            )
+            image = Image.fromarray(values)
+            del values
         else:
             if side:
                 image.draft(None, (4 * side, 4 * side))  # large JPEGs decode faster at 1/2 to 1/8
             if image.mode == "L" and "transparency" in image.info:
                 image.info["transparency"] *= _gray_stretch(image)  # Pillow leaves that one out
             image.load()
+            if image.format == "TIFF" and image.mode in ("RGBA", "LA") and not is_first_rule:
+                deep.check_is_alpha(np.asarray(image.getchannel("A")))
             orientation, extent = _orientation(image), None
         if orientation in _TURN_BY_ORIENTATION:
             image = image.transpose(_TURN_BY_ORIENTATION[orientation])
-        yield _to_rgb(image), extent
+        yield _to_rgb(image, is_first_rule), extent
 
 
 @contextlib.contextmanager
-def _opened(source: Encoded) -> Iterator[Image.Image | deep.DeepImage]:
+def _opened(source: Encoded, refuse_bands: bool = False) -> Iterator[Image.Image | deep.DeepImage]:
     """Reads the header. Any failure, then or in the block, becomes `UnreadableImage`."""
     try:
         if isinstance(source, np.ndarray):
             yield Image.fromarray(source)
             return
         with _as_file(source) as file:
-            image = deep.open_tiff(file) or _open_with_pillow(file)
+            image = deep.open_tiff(file, refuse_bands) or _open_with_pillow(file)
             if math.prod(image.size) > MOST_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -187,9 +208,17 @@ def _gray_stretch(image: Image.Image) -> int:
     return {"L;2": 85, "L;4": 17}.get(packing, 1)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:  # on white, black ink on a clear background stays visible
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+def _to_rgb(image: Image.Image, always_on_white: bool) -> Image.Image:
+    """What is clear becomes white, like paper; or gray, where white would hide much of the ink."""
+    if image.has_transparency_data:
+        image, paper = image.convert("RGBA"), 255
+        if not always_on_white:
+            pixels = np.asarray(image)
+            alpha, darkest = pixels[..., 3], functools.reduce(np.minimum, pixels.T[:3]).T
+            if not alpha.any():  # some programs leave the alpha of an opaque image at 0
+                return image.convert("RGB")
+            paper = 128 if 4 * alpha[darkest >= LIGHT_INK].sum() > alpha.sum() else 255
+        image = Image.alpha_composite(Image.new("RGBA", image.size, (paper,) * 3), image)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -1,14 +1,15 @@
 """Names the group that an image belongs to: a patient, a video, a burst."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Set
 from pathlib import Path
 
 import numpy as np
 
-from tf_ssl.data import table
+from tf_ssl.data import spelling, table
+from tf_ssl.data.decoding import has_image_suffix
 from tf_ssl.data.image_set import ImageSet
-from tf_ssl.data.settings import IN_A_TABLE
+from tf_ssl.data.settings import TABLE
 from tf_ssl.errors import UsageError
 
 ALONE = -1
@@ -18,62 +19,74 @@ Namer = Callable[[str, str], str | None]
 
 
 class Groups:
-    """Numbers groups, in the same way for every set of images that it is asked about.
+    """Names and numbers groups, in the same way for every set of images that it is asked about.
 
-    A first folder with one of `class_names` is no group, nor is one of `not_groups` at any depth.
+    Args:
+        rule: A value of `--group_by`.
+        class_names: A first folder with one of these names is no group.
+        not_groups: Nor is one of these, at any depth.
+        lenient: An image that a pattern or table misses is alone, rather than an error.
     """
 
     def __init__(
-        self, group_by: str, class_names: Collection[str], not_groups: Collection[str] = ()
+        self,
+        rule: str,
+        class_names: Collection[str] = (),
+        not_groups: Collection[str] = (),
+        lenient: bool = False,
     ) -> None:
-        self.is_guess, self.is_by_folder = group_by == "auto", group_by == "folder"
-        self._name, self._numbers = namer(group_by, class_names, not_groups), dict[str, int]()
+        self.rule, self.is_guess, self.is_by_folder = rule, rule == "auto", rule == "folder"
+        self._name, self._lenient = _namer(rule, class_names, not_groups), lenient
+        self._numbers = dict[str, int]()
+
+    def names(self, images: ImageSet) -> Iterator[str | None]:
+        split = images.store.split
+        for row in images.rows.tolist():
+            try:
+                yield self._name(
+                    *split.home(row) if split.home else (split.names[row], split.origin)
+                )
+            except UsageError:
+                if not self._lenient:
+                    raise
+                yield None
+
+    def present(self, images: ImageSet) -> frozenset[str]:
+        return frozenset(name for name in self.names(images) if name is not None)
 
     def of(self, images: ImageSet) -> np.ndarray:
-        split = images.store.split
+        numbers, names = self._numbers, self.names(images)
+        found = (ALONE if n is None else numbers.setdefault(n, len(numbers)) for n in names)
+        return np.fromiter(found, int, len(images))
 
-        def number(row: int) -> int:
-            group = self._name(*split.home(row) if split.home else (split.names[row], split.origin))
-            return ALONE if group is None else self._numbers.setdefault(group, len(self._numbers))
+    def are_generic(self, names: Set[str], others: Set[str]) -> bool:
+        """Guessed groups that are all on both sides are kinds, such as day/ and night/.
 
-        return np.fromiter(map(number, images.rows.tolist()), int, len(images))
-
-    def are_generic(self, images: ImageSet, others: ImageSet) -> bool:
-        """Guessed groups that are all on both sides are names such as day/ and night/."""
-        if not (self.is_guess and images and others):
-            return False
-        own = np.setdiff1d(self.of(images), [ALONE])
-        return len(own) > 0 and bool(np.isin(own, self.of(others)).all())
-
-    def among(self, images: ImageSet, others: ImageSet) -> np.ndarray:
-        """Says for each of `images` whether `others` has one of its group."""
-        if not (images and others):
-            return np.zeros(len(images), bool)
-        own = self.of(images)
-        return (own != ALONE) & np.isin(own, self.of(others))
+        Names with a number in them, such as patient7/, are taken for individuals all the same.
+        """
+        is_numbered = any(re.search(r"\d", name) for name in names)
+        return self.is_guess and bool(names) and names <= others and not is_numbered
 
 
-def namer(
-    group_by: str, class_names: Collection[str] = (), not_groups: Collection[str] = ()
-) -> Namer:
-    if group_by == "none":
+def _namer(rule: str, class_names: Collection[str], not_groups: Collection[str]) -> Namer:
+    if rule == "none":
         return lambda name, folder: None
-    if group_by in ("auto", "folder"):
-        return _by_folder(set(class_names), set(not_groups))
-    if group_by.startswith("pattern:"):
-        return _by_pattern(group_by.removeprefix("pattern:"))
-    if match := IN_A_TABLE.fullmatch(group_by):
+    if rule in ("auto", "folder"):
+        return _by_folder({*map(spelling.key, class_names)}, set(not_groups))
+    if rule.startswith("pattern:"):
+        return _by_pattern(rule.removeprefix("pattern:"))
+    if (match := TABLE.fullmatch(rule)) and match[2]:
         return _by_column(Path(match[1]).expanduser(), match[2])
     raise UsageError(
         "--group_by must be auto, none, folder, pattern:REGEX or FILE.csv:COLUMN. "
-        f"Received: {group_by!r}."
+        f"Received: {rule!r}."
     )
 
 
 def _by_folder(classes: set[str], not_groups: set[str]) -> Namer:
     def group(name: str, folder: str) -> str | None:
         folders = name.split("/")[:-1]
-        below_class = folders[1:] if folders and folders[0] in classes else folders
+        below_class = folders[1:] if folders and spelling.key(folders[0]) in classes else folders
         return next((each for each in below_class if each not in not_groups), None)
 
     return group
@@ -96,8 +109,12 @@ def _by_pattern(text: str) -> Namer:
 
 def _by_column(path: Path, column: str) -> Namer:
     """Matches an image with the rows whose path ends most like its own."""
-    rows = table.read_columns(path, table.PATH_HEADINGS, [column])
-    cells = table.ByEnding((listed, cell.casefold()) for listed, cell in rows if cell)
+    _, paths, columns = table.read(path, [has_image_suffix], [column])
+    named = [each for each in (paths, *columns) if each.is_called(column)]
+    if not named:
+        raise UsageError(f"{path} needs a header row with the column {column!r}.")
+    rows = zip(paths.cells, map(spelling.key, named[0].cells), strict=True)
+    cells = table.ByEnding((listed, cell) for listed, cell in rows if cell)
 
     def group(name: str, folder: str) -> str:
         forms = (f"{folder}/{name}", name, str(Path(name).with_suffix("")))

@@ -4,7 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ssl.data.settings import MOST_PIXELS, Range, Ranges
+from tf_ssl.data.deep import USUAL_WHITES
+from tf_ssl.data.settings import LIGHT_INK, MOST_PIXELS, PixelRule
 
 _ORIENTATION_TAG = 0x0112
 
@@ -56,7 +57,7 @@ def _nearest(levels: tf.Tensor) -> tf.Tensor:
     return tf.floor(levels + 0.5)
 
 
-def decode(encoded: tf.Tensor, integer_range: Range = Ranges.integer_range) -> tf.Tensor:
+def decode(encoded: tf.Tensor, rule: PixelRule | None = None) -> tf.Tensor:
     """Returns one JPEG or PNG file as upright uint8 [H, W, 3]; refuses other formats."""
     is_jpeg, is_png = (
         tf.strings.substr(encoded, 0, len(magic)) == magic for magic in (b"\xff\xd8", b"\x89PNG")
@@ -64,7 +65,9 @@ def decode(encoded: tf.Tensor, integer_range: Range = Ranges.integer_range) -> t
     refusal = "from_bytes takes JPEG and PNG files. Decode others and call serving_default."
     with _only_if(is_jpeg | is_png, refusal):
         image = tf.cond(
-            is_jpeg, lambda: _decode_jpeg(encoded), lambda: _decode_png(encoded, integer_range)
+            is_jpeg,
+            lambda: _decode_jpeg(encoded),
+            lambda: _decode_png(encoded, rule or PixelRule()),
         )
     return _upright(image, _orientation(encoded, tf.where(is_jpeg, b"Exif\0\0", b"eXIf")))
 
@@ -74,13 +77,14 @@ def _decode_jpeg(encoded: tf.Tensor) -> tf.Tensor:
         return tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")
 
 
-def _decode_png(encoded: tf.Tensor, integer_range: Range) -> tf.Tensor:
+def _decode_png(encoded: tf.Tensor, rule: PixelRule) -> tf.Tensor:
     size = tf.io.decode_raw(tf.strings.substr(encoded, 16, 8), tf.int32, little_endian=False)
     with _within_limit(size):
         rgba = tf.io.decode_png(encoded, channels=4, dtype=tf.uint16)
     color, alpha = tf.split(tf.cast(rgba, tf.float32), [3, 1], axis=-1)
     bits = tf.io.decode_raw(tf.strings.substr(encoded, 24, 1), tf.uint8)[0]
-    black, white = tf.unstack(tf.where(bits == 16, [*map(float, integer_range)], [0.0, 65535.0]))
+    deep_range = [*map(float, rule.integer_range)] if rule.integer_range else _fitting_range(color)
+    black, white = tf.unstack(tf.where(bits == 16, deep_range, [0.0, 65535.0]))
     shares = (color - black) / (white - black)
     # TensorFlow gives an opaque file of under 8 bits the alpha 2**bits - 1 instead of 255.
     is_opaque = (bits < 8) & (tf.size(_after(b"tRNS", encoded)) == 0)
@@ -88,7 +92,19 @@ def _decode_png(encoded: tf.Tensor, integer_range: Range) -> tf.Tensor:
     is_on_scale = tf.reduce_mean(tf.cast(shares > 2, tf.float32)) <= 0.5
     with _only_if(is_on_scale, "Most values are far above the range that the model knows."):
         levels, opacity = (tf.round(255 * tf.clip_by_value(x, 0, 1)) for x in (shares, opacity))
-        return tf.cast(tf.round(255 - (255 - levels) * opacity / 255), tf.uint8)  # on white
+    paper = 255.0
+    if rule.pixel_rule > 1:
+        opacity = tf.where(tf.reduce_any(opacity > 0), opacity, 255.0)
+        light = tf.where(tf.reduce_min(levels, -1, keepdims=True) >= LIGHT_INK, opacity, 0.0)
+        paper = tf.where(4 * tf.reduce_sum(light) > tf.reduce_sum(opacity), 128.0, 255.0)
+    return tf.cast(tf.round(paper - (paper - levels) * opacity / 255), tf.uint8)
+
+
+def _fitting_range(values: tf.Tensor) -> tf.Tensor:
+    low, high = tf.reduce_min(values), tf.reduce_max(values)
+    whites = tf.constant(USUAL_WHITES["integer_range"], tf.float32)
+    white = tf.reduce_min(tf.where(high <= whites, whites, 65535.0))
+    return tf.where((high - low >= white / 4) | (low == high), [0.0, white], [low, high])
 
 
 def _within_limit(size: tf.Tensor) -> Any:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ class Annotation(NamedTuple):
     """Where an image's mask, boxes or depth map are."""
 
     path: str  # to name it by
-    source: object  # a file or its content; None if there is none
+    source: Callable[[tuple[int, int]], Any] | None  # reads it, given the upright image's size
     trouble: str = ""  # why there is none
 
 
@@ -33,6 +33,7 @@ class Split(NamedTuple):
     # If it is pooled from others: the name that an image had there, and that split's origin.
     home: Callable[[int], tuple[str, str]] | None = None
     annotation: Callable[[int], Annotation] | None = None
+    is_files: bool = False  # if so, root and name make a path
 
     @property
     def size(self) -> int:
@@ -43,6 +44,7 @@ class Source(NamedTuple):
     name: str
     splits: dict[str, Split]  # "train", and perhaps "val" and "test"
     notes: Sequence[str] = ()  # to tell the user
+    skipped: Sequence[dict[str, str]] = ()  # the path and reason of entries that name no image
 
 
 def label_set(labels: Iterable[str]) -> str | None:
@@ -50,13 +52,9 @@ def label_set(labels: Iterable[str]) -> str | None:
     return LABEL_SEPARATOR.join(sorted(set(labels))) or None
 
 
-def file_stamp(path: Path | str) -> tuple[int, ...]:
-    """A copy can keep a file's size and time of writing, but not its time of change."""
-    try:
-        status = Path(path).stat()
-    except OSError:  # reported when the file is read
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def names_text(names: Sequence[str], most: int = 30) -> str:
+    more = f", and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
 
 
 def digest(content: bytes) -> int:

@@ -1,6 +1,7 @@
 """Opens a SOURCE, and reads it into labelled images."""
 
 import dataclasses
+import itertools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,13 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tf_ssl.data import cache, catalogs, deep, folders, labels_file
+from tf_ssl.data import cache, catalogs, deep, files, folders, labels_file, layout, spelling
 from tf_ssl.data.decoding import FORMATS, UnreadableImage, has_image_suffix, stored_size
 from tf_ssl.data.dense import pairing
-from tf_ssl.data.dense.names import is_annotated
 from tf_ssl.data.image_set import NO_LABEL, ImageSet
-from tf_ssl.data.listing import LABEL_SEPARATOR, Source
-from tf_ssl.data.settings import DIGITS, CacheSettings, Ranges
+from tf_ssl.data.listing import LABEL_SEPARATOR, Source, Split, label_set
+from tf_ssl.data.settings import DIGITS, FULL_RANGES, TABLE, CacheSettings, PixelRule, Range
 from tf_ssl.data.store import PixelStore
 from tf_ssl.errors import UsageError
 
@@ -29,7 +29,7 @@ class Decoded(NamedTuple):
     class_names: list[str]  # those of the training split; empty if it has fewer than two
     unknown_classes: list[str]  # only in other splits, where their images count as unlabelled
     skipped: list[dict[str, str]]  # path, reason
-    ranges: Ranges
+    ranges: PixelRule
     notes: list[str]  # to tell the user
 
     @property
@@ -59,29 +59,55 @@ def is_catalog(name: str) -> bool:
     return name.startswith((DIGITS, catalogs.TFDS_PREFIX))
 
 
+def path_of(name: str) -> Path:
+    """Returns the file or folder of a source, without what follows a table's name."""
+    return Path(table[1] if (table := TABLE.fullmatch(name)) else name).expanduser()
+
+
+def exists(name: str) -> bool:
+    return is_catalog(name) or files.is_folder(path_of(name)) or files.is_file(path_of(name))
+
+
 def open_source(name: str) -> Source:
-    """Lists a folder, a CSV file, `tfds:NAME` or the digits."""
+    """Lists a folder, a zip archive, a table, `tfds:NAME` or the digits."""
     if name == DIGITS:
         return catalogs.open_digits()
     if name.startswith(catalogs.TFDS_PREFIX):
         return catalogs.open_tfds(name)
-    if is_annotated(Path(name).expanduser()):  # images/ and masks/ are no classes
-        return pairing.open_folder(name, task=None)
-    return labels_file.open_csv(name) if _is_table(name) else folders.open_folder(name)
+    if not files.is_folder(root := path_of(name)):
+        if table := TABLE.fullmatch(name):
+            return _in_one_spelling(labels_file.open_table(name, root, table[2] or ""))
+        problem = "is a file" if root.exists() else "does not exist"
+        raise UsageError(
+            f"{name} {problem}. Give a folder or zip archive of images, a table of paths and "
+            "labels (.csv, .tsv, .txt or .xlsx), or tfds:NAME."
+        )
+    listing = layout.Listing.of(root)
+    if listing.is_beside_annotations:  # images/ and masks/ are no classes
+        return pairing.list_splits(name, listing, task=None)
+    splits, notes = folders.list_splits(root, listing.others)
+    return _in_one_spelling(Source(name, splits, listing.notes + notes))
 
 
 def open_whole(name: str) -> Source:
-    """Lists everything in a source, whatever its layout, or one file."""
-    return open_source(name) if is_catalog(name) or _is_table(name) else folders.open_whole(name)
+    """Lists all photos in a source, whatever its layout, or one file."""
+    if files.is_folder(path := path_of(name)):
+        listing = layout.Listing.of(path)
+        return Source(name, {"all": folders.by_class_folder(path, listing.others)}, listing.notes)
+    if is_catalog(name) or TABLE.fullmatch(name):
+        return open_source(name)
+    if not (path.exists() or files.is_file(path)):
+        raise UsageError(f"{name} does not exist. Give an image, or a folder of images.")
+    single = files.split_of(path.parent, [path.name], [None])
+    return Source(name, {"all": single._replace(origin=str(path.resolve()))})
 
 
-def open_held_out(name: str) -> Source:
-    """Lists a source's first split with labels among test and val, or else its only one."""
-    splits = open_source(name).splits
-    for split in ("test", "val"):
-        if split in splits and any(splits[split].class_names):
-            return Source(name, {split: splits[split]})
-    return Source(name, {"train": splits["train"]})
+def respelled(source: Source, spelled: Callable[[str], str]) -> Source:
+    def split_of(split: Split) -> Split:
+        names = {name: label_set(map(spelled, labels_in(name))) for name in {*split.class_names}}
+        return split._replace(class_names=[names[name] for name in split.class_names])
+
+    return source._replace(splits={name: split_of(each) for name, each in source.splits.items()})
 
 
 def typical_side(source: Source, which: Callable[[tuple[int, int]], int] = min) -> int:
@@ -90,7 +116,7 @@ def typical_side(source: Source, which: Callable[[tuple[int, int]], int] = min) 
     for row in np.random.default_rng(0).permutation(train.size):
         try:
             sides.append(which(stored_size(train.fetch(row))))
-        except UnreadableImage as error:
+        except (UnreadableImage, OSError) as error:
             failure = f" ({train.root}{train.names[row]}: {error})"
         if len(sides) == _SAMPLE_SIZE:
             break
@@ -107,22 +133,28 @@ def decode(
 ) -> Decoded:
     """Reads every split at the shorter side `side`.
 
-    `values` may hold `CacheSettings` and `Ranges`; a range that it lacks is fitted to the training
-    split. Labels index `class_names`, which by default are those of the training split.
+    `values` may hold `CacheSettings` and a `PixelRule`. A range that it lacks is fitted to the
+    training images, or else to the others. Labels index `class_names`, which by default are those
+    of the training split.
     """
-    settings, ranges = CacheSettings.pick(values), Ranges.pick(values)
-    stores, notes = {}, []
-    if "train" in source.splits:
-        stores["train"] = PixelStore(source.splits["train"], side, ranges, settings)
-        fitted = _fitted_ranges(stores["train"], [k for k in deep.KINDS if k not in values])
-        for kind, (black, white) in fitted.items():
-            notes.append(f"Values from {black:g} to {white:g} are black to white (--{kind}).")
-        if ranges != (ranges := dataclasses.replace(ranges, **fitted)):
-            stores.clear()
-    for name, split in source.splits.items():
-        stores[name] = stores.get(name) or PixelStore(split, side, ranges, settings)
+    settings, ranges = CacheSettings.pick(values), PixelRule.pick(values)
+    stores, notes = dict[str, PixelStore](), list(source.notes)
 
-    readable, skipped = {}, list[dict[str, str]]()
+    def store_of(name: str) -> PixelStore:
+        if name not in stores or stores[name].ranges != ranges:
+            stores[name] = PixelStore(source.splits[name], side, ranges, settings)
+        return stores[name]
+
+    for chosen in (source.splits.keys() & {"train"}, source.splits):
+        for kind, (black, white) in _fitted_ranges([*map(store_of, chosen)], ranges).items():
+            notes.append(f"Values from {black:g} to {white:g} are black to white (--{kind}).")
+            ranges = dataclasses.replace(ranges, **{kind: (black, white)})  # type: ignore[arg-type]
+    stores = {name: store_of(name) for name in [*stores]}
+    if not is_catalog(source.name):
+        path, read = path_of(source.name), [store.cache_file for store in stores.values()]
+        cache.forget_deleted(path.parent if TABLE.fullmatch(source.name) else path, settings, read)
+
+    readable, skipped = {}, list(source.skipped)
     for name, store in stores.items():
         failures = store.failures | _out_of_range(store)
         _refuse_many(failures, store, is_catalog(source.name))
@@ -161,17 +193,29 @@ def are_too_many(failures: int, total: int) -> bool:
     return failures > max(_MOST_FAILURES, _LARGEST_FAILING_SHARE * total)
 
 
-def _is_table(name: str) -> bool:
-    return name.lower().endswith((".csv", ".tsv"))
+def _in_one_spelling(source: Source) -> Source:
+    """The training images' spelling of a class goes before that of the others."""
+    labels = {
+        name: [label for each in split.class_names for label in labels_in(each)]
+        for name, split in source.splits.items()
+    }
+    trained, known = spelling.unified(labels["train"]), set(labels["train"])
+    anywhere = spelling.unified(itertools.chain(*labels.values()))
+    return respelled(
+        source, lambda name: trained(name) if trained(name) in known else anywhere(name)
+    )
 
 
-def _fitted_ranges(store: PixelStore, kinds: list[str]) -> dict[str, Any]:
+def _fitted_ranges(stores: list[PixelStore], given: PixelRule) -> dict[str, Range]:
     fitted = {}
-    for kind in kinds:
-        rows = (store.records["kind"] == deep.KINDS.index(kind)) & store.records["shape"].any(1)
-        if rows.any():
-            low, high = store.records["low"][rows].min(), store.records["high"][rows].max()
-            fitted[kind] = deep.fitting_range(kind, float(low), float(high))
+    for number, kind in enumerate(deep.KINDS):
+        found = [store.records[store.records["kind"] == number] for store in stores]
+        records = np.concatenate([np.zeros(0, cache.RECORD), *found])
+        records = records[records["shape"].any(axis=1)]
+        if len(records) and not getattr(given, kind):
+            varies = records["low"] < records["high"]  # a tile may hold nothing but "no data"
+            records = records[varies] if varies.any() else records
+            fitted[kind] = deep.fitting_range(kind, records["low"].min(), records["high"].max())
     return fitted
 
 
@@ -179,7 +223,7 @@ def _out_of_range(store: PixelStore) -> dict[int, str]:
     """Finds images on another scale than the run's, which would come out blank."""
     failures: dict[Any, str] = {}
     for number, kind in enumerate(deep.KINDS):
-        black, white = getattr(store.ranges, kind)
+        black, white = getattr(store.ranges, kind) or FULL_RANGES[kind]
         far = (store.records["kind"] == number) & (store.records["median"] > 2 * white - black)
         reason = f"most values are far above the run's range of {black:g} to {white:g}"
         failures |= dict.fromkeys(np.flatnonzero(far & store.records["shape"].any(1)), reason)
@@ -194,8 +238,8 @@ def _refuse_many(failures: Mapping[int, str], store: PixelStore, all_are_images:
     if are_too_many(len(rows), total):
         raise UsageError(
             f"{len(rows):,} of the {total:,} images in {split.root or '.'} cannot be read, such as "
-            f"{split.names[rows[0]]}: {failures[rows[0]]}. Check that they were copied whole, or "
-            "move them away."
+            f"{split.names[rows[0]]}: {failures[rows[0]]}. Replace or convert them, or move "
+            "them away."
         )
 
 

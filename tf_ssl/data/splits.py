@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from tf_ssl.data import copies
+from tf_ssl.data import leaks
 from tf_ssl.data.groups import ALONE, Groups
 from tf_ssl.data.image_set import NO_LABEL, ImageSet
+from tf_ssl.data.leaks import TrainedOn
 from tf_ssl.data.sampling import rank_in_class
 from tf_ssl.data.sources import Decoded
 from tf_ssl.errors import UsageError
@@ -20,11 +20,15 @@ class Parts(NamedTuple):
     train: ImageSet
     validation: ImageSet  # labelled; may be empty
     test: ImageSet  # likewise
-    copies: int  # of training images, left out of the two
+    copies: np.ndarray  # the digests of copies of training images, left out of the two
     related: int  # to training images by their group, and left out too
     only_copies: bool  # are there for the final score
     groups: Groups  # none, if a guess at them came to nothing
     notes: list[str]  # to tell the user
+
+    def record(self, images: ImageSet) -> TrainedOn:
+        """Returns what is kept with a model that has learned the labels of `images`."""
+        return TrainedOn.of(images, self.groups, self.copies)
 
     def describe_scored(self, count: int) -> str:
         """Names `count` images of the final score: test if there are any, else validation."""
@@ -39,51 +43,54 @@ def partition(
     groups: Groups,
     *,
     needs_validation: bool = False,
-    taught: ArrayLike = (),
+    taught: TrainedOn = leaks.NOTHING,
+    fixed: np.ndarray | bool = False,
 ) -> Parts:
     """Returns the source's own splits; if those leave nothing to score on, holds out `share`.
 
-    `taught` has the digests of images whose labels the encoder knows; none of those is scored.
+    Nothing is scored that leaks from the training images, or from those that the encoder was
+    `taught`. The training images that `fixed` marks are not held out.
     """
     train, notes = data.splits["train"], list[str]()
     held = {name: data.splits.get(name, train[:0]).labeled() for name in ("val", "test")}
-    if any(groups.are_generic(images, train) for images in held.values()):
-        groups = Groups("none", ())
-        notes.append(
-            "The training and held-out images have the same subfolders. If those are groups, such "
-            "as patients, the score is too high."
-        )
-    related = copied = 0
+    trained_groups = groups.present(train if any(held.values()) else train[:0])
+    if any(groups.are_generic(groups.present(each), trained_groups) for each in held.values()):
+        groups = Groups("none")
+        notes.append("Every split has the same subfolders, so they are not taken for groups.")
+    related, copied = 0, train.digests[:0]
     for name, images in held.items():
-        shares_a_group = groups.among(images, train)
-        if images and shares_a_group.all():
-            raise UsageError(
-                f"Every image in {name}/ has the group of a training image. Move whole groups "
-                "there, or remove the folder."
-            )
-        held[name], related = images[~shares_a_group], related + int(shares_a_group.sum())
+        held[name] = _unrelated(images, leaks.related(images, groups, train, before=taught), name)
+        related += len(images) - len(held[name])
     if not held["val"] and (needs_validation or not held["test"]):
-        is_fixed = np.isin(train.digests, taught)
+        is_fixed = np.isin(train.digests, taught.digests) | fixed
+        is_fixed |= leaks.related(train, groups, before=taught)
         train, held["val"], said = _hold_out_groups(train, share, seed, groups, is_fixed)
         notes += said
         if groups.is_guess and not said and not held["test"]:
-            groups = Groups("none", ())
+            groups = Groups("none")
 
     only_copies = False
     for name, images in held.items():
-        is_copy = copies.among(images, train) | np.isin(images.digests, taught)
+        is_copy = leaks.find(images, Groups("none"), train, before=taught).any
         only_copies = bool(is_copy.all()) if images else only_copies
-        if not is_copy.all():  # otherwise they stay, and the score says what it rests on
-            held[name], copied = images[~is_copy], copied + int(is_copy.sum())
+        if not is_copy.all():  # otherwise they stay, and the caller refuses them
+            held[name], copied = images[~is_copy], np.append(copied, images.digests[is_copy])
     validation = apart_from(held["val"], held["test"], groups) or held["val"]
     return Parts(train, validation, held["test"], copied, related, only_copies, groups, notes)
 
 
 def apart_from(images: ImageSet, others: ImageSet, groups: Groups) -> ImageSet:
     """Leaves out the images of which `others` has a copy, or a member of the same group."""
-    if not groups.are_generic(images, others):
-        images = images[~groups.among(images, others)]
-    return images[~copies.among(images, others)]
+    return images[~leaks.find(images, groups, others).any]
+
+
+def _unrelated(images: ImageSet, is_related: np.ndarray, split: str) -> ImageSet:
+    if images and is_related.all():
+        raise UsageError(
+            f"Every image in {split}/ has the group of a training image, as when a patient is on "
+            "both sides. Move whole groups there; or if they are no groups, give --group_by=none."
+        )
+    return images[~is_related]
 
 
 def hold_out(

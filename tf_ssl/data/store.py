@@ -12,7 +12,7 @@ from tqdm import tqdm
 from tf_ssl.data import cache
 from tf_ssl.data.decoding import Picture, UnreadableImage, read_image
 from tf_ssl.data.listing import Split, digest
-from tf_ssl.data.settings import CacheSettings, Ranges
+from tf_ssl.data.settings import CacheSettings, PixelRule
 from tf_ssl.errors import UsageError
 from tf_ssl.version import VERSION
 
@@ -28,14 +28,13 @@ class PixelStore:
     Making it reads every file that the cache does not know, so `records` and `failures` are whole.
     """
 
-    def __init__(self, split: Split, side: int, ranges: Ranges, settings: CacheSettings) -> None:
+    def __init__(self, split: Split, side: int, ranges: PixelRule, settings: CacheSettings) -> None:
         self.split, self.side, self.ranges, self._settings = split, side, ranges, settings
         self.failures: dict[int, str] = {}  # the reason, by row
-        stamps = (ascii((name, split.stamp(row))).encode() for row, name in enumerate(split.names))
-        key = (split.origin, side, ranges, VERSION, PIL.__version__)
+        key = (side, ranges, VERSION, PIL.__version__)
         try:
-            with cache.open_entry(key, np.fromiter(map(digest, stamps), "<u8"), settings) as entry:
-                self.records = entry.records
+            with cache.open_entry(split, key, settings) as entry:
+                self.records, self.cache_file = entry.records, entry.path
                 for row, picture in self._survey(entry.to_read()):
                     if isinstance(picture, str):
                         self.failures[row] = picture

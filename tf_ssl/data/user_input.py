@@ -4,26 +4,56 @@ That form is a dataset of `(images,)` or `(images, labels)`: numeric, [B, H, W, 
 multiple of the number of replicas.
 """
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 # Marks an image that only evens out a batch; it has no class and counts towards no score.
 PADDING_LABEL = -1
+_NOT_ONE_HOT = "A row of labels must be one-hot: a single 1, and otherwise 0."
 
 
 def is_dataset(x: Any) -> bool:
-    return isinstance(x, tf.data.Dataset)
+    return isinstance(x, tf.data.Dataset | keras.utils.PyDataset)
+
+
+def as_dataset(x: tf.data.Dataset | keras.utils.PyDataset) -> tf.data.Dataset:
+    """Reads a `PyDataset` by number, since an iterator such as `flow_from_directory` never ends."""
+    if isinstance(x, tf.data.Dataset):
+        return x
+    count = x.num_batches
+
+    def batch(number: int) -> Any:
+        parts = x[number]
+        return keras.tree.map_structure(np.array, tuple(parts) if type(parts) is list else parts)
+
+    def one_epoch() -> Iterator[Any]:
+        x.on_epoch_begin()
+        for number in itertools.count() if count is None else range(count):
+            parts = batch(number)
+            if number + 1 == count:  # first, as nothing need ask for more after the last batch
+                x.on_epoch_end()
+            yield parts
+
+    signature = keras.tree.map_structure(
+        lambda part: tf.TensorSpec((None, *part.shape[1:]), tf.as_dtype(part.dtype)), batch(0)
+    )
+    dataset = tf.data.Dataset.from_generator(one_epoch, output_signature=signature)
+    length = tf.data.INFINITE_CARDINALITY if count is None else count
+    return dataset.apply(tf.data.experimental.assert_cardinality(length)).prefetch(2)
 
 
 def arrays(x: Any, y: Any, needs_labels: bool) -> tuple[np.ndarray, np.ndarray | None]:
     """Returns the images, and the labels if they are needed."""
-    images = np.asarray(x)
+    # NumPy would read any other object with `__getitem__` to its end, which it may not have.
+    images = np.asarray(x if hasattr(x, "__array__") or isinstance(x, list | tuple) else None)
     if images.ndim not in (3, 4) or images.dtype.kind not in "uif" or len(images) == 0:
         raise ValueError(
-            "Expected a tf.data.Dataset, or an array of images [N, H, W, C]. "
+            "Expected a tf.data.Dataset, a PyDataset, or an array of images [N, H, W, C]. "
             f"Received: {type(x).__name__} of shape {images.shape} and type {images.dtype}."
         )
     if not needs_labels:
@@ -31,7 +61,12 @@ def arrays(x: Any, y: Any, needs_labels: bool) -> tuple[np.ndarray, np.ndarray |
     if y is None or len(y) != len(images):
         received = "none" if y is None else len(y)
         raise ValueError(f"Expected {len(images)} labels, one per image. Received: {received}.")
-    return images, np.asarray(y)
+    labels = np.asarray(y)
+    if labels.ndim == 2 and labels.shape[1] > 1:  # episodes are drawn before any graph runs
+        if not (np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()):
+            raise ValueError(_NOT_ONE_HOT)
+        labels = labels.argmax(axis=1)
+    return images, labels
 
 
 def standardize(
@@ -101,11 +136,17 @@ def first_batch(dataset: tf.data.Dataset) -> tuple[np.ndarray, ...]:
 
 
 def _class_indices(labels: tf.Tensor, num_classes: int) -> tf.Tensor:
-    if labels.dtype == tf.string or labels.shape.as_list()[1:] not in ([], [1]):
+    if labels.dtype == tf.string or labels.shape.as_list()[1:] not in ([], [1], [num_classes]):
         raise ValueError(
-            "Expected one class index per image, not names or one-hot rows. "
+            f"Expected a class index or a one-hot row of {num_classes} for each image. "
             f"Received: labels of shape {labels.shape} and type {labels.dtype.name}."
         )
+    if labels.shape[1:] == [num_classes]:
+        rows = tf.cast(labels, tf.float32)
+        labels = tf.argmax(rows, axis=1)
+        is_one_hot = tf.reduce_all(rows == tf.one_hot(labels, num_classes))
+        with tf.control_dependencies([tf.Assert(is_one_hot, [_NOT_ONE_HOT])]):
+            return tf.cast(labels, tf.int32)
     labels = labels if labels.shape.rank == 1 else labels[:, 0]
     indices = tf.cast(labels, tf.int32)
     valid = (indices >= 0) & (indices < num_classes) & (tf.cast(indices, labels.dtype) == labels)

@@ -109,3 +109,13 @@ def hits(scores_qn: np.ndarray, targets: np.ndarray) -> np.ndarray:
 def interval(samples: np.ndarray) -> list[float]:
     """Returns the middle 95% of bootstrap samples."""
     return np.percentile(samples, [2.5, 97.5]).tolist()
+
+
+def lead_interval(lead: float, resampled_leads: np.ndarray, count: int) -> list[float]:
+    """Returns a 95% interval of one score's lead over another, on the same `count` images.
+
+    On a few images the bootstrap alone is too sure, so each side is granted one more image that it
+    alone gets right (Bonett and Price 2012). It then takes six to nil to rule out luck.
+    """
+    margin = 1.96 * np.sqrt(count**2 * resampled_leads.var() + 2)
+    return [float(count * lead + sign * margin) / (count + 2) for sign in (-1, 1)]

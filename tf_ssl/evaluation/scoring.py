@@ -9,7 +9,7 @@ import numpy as np
 from tf_ssl.data.image_set import ImageSet
 from tf_ssl.evaluation import collapse, probes
 from tf_ssl.evaluation.features import Frozen
-from tf_ssl.evaluation.verdict import Scores
+from tf_ssl.evaluation.verdict import Scores, over_chance
 from tf_ssl.networks.encoders import batch_norms
 
 _CHUNK = 64
@@ -21,7 +21,8 @@ def with_labels(encoder: Frozen, bank: ImageSet, queries: ImageSet) -> Scores:
     knn = probes.knn(bank_nd, bank.labels, queries_qd).argmax(axis=1) == queries.labels
     few_label = probes.few_label(bank_nd, bank.labels, queries_qd, queries.labels)
     values = {"knn": float(knn.mean()), "few_label": float(few_label.mean())}
-    return Scores(values | health(np.concatenate([bank_nd, queries_qd])), (knn + few_label) / 2)
+    values |= health(np.concatenate([bank_nd, queries_qd]))
+    return Scores(values, hits := (knn + few_label) / 2, over_chance(hits, queries.labels))
 
 
 def without_labels(encoder: Frozen, images: ImageSet, views: Sequence[np.ndarray]) -> Scores:

@@ -3,6 +3,7 @@
 Shapes: B images, N classes, D features.
 """
 
+import functools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -177,6 +178,8 @@ class Classifier(Method):
                 keras.Model.export(model, filepath, format, **options)
 
         model.export = export  # on the instance, as a subclass could not be loaded without us
+        if keras.backend.backend() == "tensorflow":
+            model.predict_step = functools.partial(replicas.predict_step, model)
         return model
 
     def predictor(

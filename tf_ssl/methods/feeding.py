@@ -105,7 +105,7 @@ def checked(model: Any, x: Any, y: Any, batch_size: int, training: bool = False)
         x = batching.one_pass(*user_input.arrays(x, y, model.needs_labels), batch_size)
     elif y is not None:
         raise ValueError("A dataset carries its own labels, so `y` must be None.")
-    x = _standardized(model, x, batch_size)
+    x = _standardized(model, user_input.as_dataset(x), batch_size)
     images = user_input.first_batch(x)[0]
     with model.distribute_strategy.scope():
         model.build(images.shape)

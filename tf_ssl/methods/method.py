@@ -206,7 +206,7 @@ class Method(keras.Model):
         shuffle: bool = True,
         **kwargs: Any,
     ) -> keras.callbacks.History:
-        """Trains as `keras.Model.fit` does, on arrays or a `tf.data.Dataset` of pixels 0-255."""
+        """Trains as `keras.Model.fit` does, on arrays or any dataset of pixels 0-255."""
         self._check_can_fit(kwargs)
         batch_size = batch_size or self._usual_batch_size
         if validation_split and validation_data is None:
@@ -245,6 +245,10 @@ class Method(keras.Model):
         if not kwargs.get("_use_cached_eval_dataset"):  # `fit` has prepared its validation data
             x = feeding.checked(self, x, y, batch_size or self._usual_batch_size)
         return super().evaluate(x, None, None, *args, **kwargs)
+
+    def predict_step(self, *args: Any) -> Any:
+        is_tensorflow = keras.backend.backend() == "tensorflow"
+        return replicas.predict_step(self, *args) if is_tensorflow else super().predict_step(*args)
 
     def build_optimizer(self) -> None:
         optimizer = getattr(self, "optimizer", None)

@@ -67,6 +67,15 @@ def descend(model: keras.Model, objective: Callable[[], Any]) -> Any:
     return (loss_b, result[1]) if isinstance(result, tuple) else loss_b
 
 
+def predict_step(model: keras.Model, data: Any) -> Any:
+    """A short last batch can leave a replica without images, which a convolution cannot take."""
+    images, _, _ = keras.utils.unpack_x_y_sample_weight(data)
+    if model.distribute_strategy.num_replicas_in_sync == 1:
+        return model(images, training=False)
+    outputs = model(tf.pad(images, [(0, 1), (0, 0), (0, 0), (0, 0)]), training=False)
+    return tf.nest.map_structure(lambda each: each[:-1], outputs)
+
+
 def on_every_replica(model: keras.Model, update: Callable[..., None]) -> Callable[..., None]:
     """Compiles `update` into one graph that each replica runs on its own copy of the weights."""
     strategy = model.distribute_strategy

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_ssl.data import in_graph
-from tf_ssl.data.settings import Range, Ranges
+from tf_ssl.data.settings import PixelRule
 
 Outputs = dict[str, tf.Tensor]
 IMAGES = tf.TensorSpec((None, None, None, 3), tf.uint8, "images")
@@ -19,7 +19,7 @@ class InputRule(NamedTuple):
     """What a run did to its images, beyond bringing them to the model's size."""
 
     centre_crop: float = 1.0
-    integer_range: Range = Ranges.integer_range
+    pixels: PixelRule = PixelRule()
     decoded_side: int | None = None  # that files were first brought to
 
 
@@ -73,7 +73,7 @@ def _write(
 
     def from_bytes(encoded: tf.Tensor) -> Outputs:
         def read(file: tf.Tensor) -> tf.Tensor:
-            image = in_graph.decode(file, rule.integer_range)[None]
+            image = in_graph.decode(file, rule.pixels)[None]
             if rule.decoded_side:  # a pretrained network notices the last level
                 image = in_graph.as_decoded(image, rule.decoded_side)
             return fitted(image)[0]

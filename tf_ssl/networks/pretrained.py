@@ -34,7 +34,7 @@ def pretrained(name: str) -> keras.Model:
     if name.startswith(catalog.APPLICATIONS_PREFIX):
         return _application(name)
     config = _timm_config(name)
-    statistics = tuple(config["pretrained_cfg"][key] for key in ("mean", "std"))
+    statistics = config["mean"], config["std"]
     model = resnet(config["architecture"], small_stem=False, normalization=statistics)
     path = _fetch(name, "model.safetensors")
     try:
@@ -52,18 +52,26 @@ def trained_size(name: str) -> int:
     """Returns the side of the images that the network was trained on."""
     if name.startswith(catalog.APPLICATIONS_PREFIX):
         return 224  # true of most, and all take it
-    return _timm_config(name)["pretrained_cfg"]["input_size"][-1]
+    return _timm_config(name)["input_size"][-1]
 
 
 def _timm_config(name: str) -> dict[str, Any]:
+    path = _fetch(name, "config.json")
     try:
-        config = json.loads(_fetch(name, "config.json").read_bytes())
-    except json.JSONDecodeError as error:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
         raise UsageError(f"The config.json of {name} is damaged: {error}.") from error
+    config = config if isinstance(config, dict) else {}
     if config.get("architecture") not in _TIMM_RESNETS or config.get("model_args"):
         raise UsageError(
             f"{name} is none of timm's {', '.join(_TIMM_RESNETS)}. Choose one of those, such as "
             f"{catalog.STOCK}, or give a .keras file."
+        )
+    config |= config.get("pretrained_cfg") or {}  # older files have these at the top
+    if missing := [key for key in ("mean", "std", "input_size") if not config.get(key)]:
+        raise UsageError(
+            f"The config.json of {name} has no pretrained_cfg with {', '.join(missing)}, so the "
+            "network's input is unknown. Copy the whole file from the model's page."
         )
     return config
 

@@ -10,7 +10,6 @@ from tf_ssl.protocols.task import Task
 from tf_ssl.runs.messages import say
 
 SCRATCH, STOCK, RUN = "training from scratch", "the stock network", "this run"
-_FEWEST_DISAGREEMENTS = 6
 
 
 class Entry(NamedTuple):
@@ -46,14 +45,13 @@ def verdict(winner: Entry, rivals: list[Entry]) -> dict[str, Any]:
     """Sets the winner of validation against the best of another family, on the scored images."""
     rival = max((e for e in rivals if e.family != winner.family), key=lambda entry: entry.score)
     lead = winner.score - rival.score
-    low, high = metrics.interval(winner.samples - rival.samples)
-    gap = f"{100 * lead:+.1f} points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
+    interval = metrics.lead_interval(lead, winner.samples - rival.samples, len(winner.hits))
+    low, high = (round(100 * end, 1) + 0.0 for end in interval)  # the words follow what is shown
+    gap = f"{100 * lead:+.1f} points, 95% interval {low:+.1f} to {high:+.1f}"
     kept, other = (f"{each.name} ({each.score:.1%})" for each in (winner, rival))
-    # On a few dozen images the bootstrap is too sure: it takes six to nil to rule out luck.
-    is_enough = np.sum(winner.hits != rival.hits) >= _FEWEST_DISAGREEMENTS
-    if low > 0 and is_enough:
+    if low > 0:
         outcome, text = "clear", f"The winner is {kept}, ahead of {other}: {gap}."
-    elif high < 0 and is_enough:
+    elif high < 0:
         outcome, text = "upset", f"Validation chose {kept}, yet {other} tests better: {gap}."
     else:
         outcome = "within noise"

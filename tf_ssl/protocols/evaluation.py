@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from tf_ssl.data import sources
+from tf_ssl.data import leaks, sources, spelling
+from tf_ssl.data.groups import Groups
 from tf_ssl.data.listing import Source
 from tf_ssl.errors import UsageError
 from tf_ssl.evaluation import calibration, metrics, probes
@@ -16,7 +17,7 @@ from tf_ssl.protocols import task as tasks
 from tf_ssl.protocols.backbone import Backbone
 from tf_ssl.protocols.settings import KNNSettings, LabelSettings, RefitSettings
 from tf_ssl.report import pictures
-from tf_ssl.runs import directory, finished, messages, prediction, reporting
+from tf_ssl.runs import directory, finished, messages, prediction, reporting, taught
 from tf_ssl.runs.devices import Devices
 from tf_ssl.runs.finished import Kept, Run
 
@@ -28,37 +29,67 @@ _MOST_NEIGHBOURS = 200
 def accuracy(
     run: Run, members: Sequence[Kept], source: Source, values: Mapping[str, Any]
 ) -> Result:
-    """Scores classifiers that exist, on the one split of `source`."""
+    """Scores classifiers that exist, on the first split with labels of test, val and train."""
     card, ten_crop = members[0].card, values.get("ten_crop", False)
-    data, lazy_chunks = prediction.predict(members, source, ten_crop, values)
-    (images,), chunks = data.splits.values(), list(lazy_chunks)
+    labelled = [name for name, split in source.splits.items() if any(split.class_names)]
+    name = next((each for each in ("test", "val") if each in labelled), "train")
+    source = source._replace(splits={each: source.splits[each] for each in ("train", name)})
+    source = sources.respelled(source, spelling.like(card.class_names))
+    decoded = prediction.read_for(members, source, values)
+    data, images = decoded[0], decoded[0].splits[name]
     sets = [sources.labels_in(images.store.split.class_names[row]) for row in images.rows]
     known = set(card.class_names)
     messages.report_unknown(unknown := sorted(set().union(*sets) - known))
     binarizer = MultiLabelBinarizer(classes=card.class_names, sparse_output=True)
     targets = binarizer.fit_transform(each & known for each in sets).astype(bool).toarray()
-    if not card.is_multi_label and targets.sum(axis=1).max() > 1:
+    if not card.is_multi_label and targets.sum(axis=1).max(initial=0) > 1:
         raise UsageError(
             f"{source.name} has several labels an image, and the classifier gives one."
         )
-
-    labeled, seen = targets.any(axis=1), np.concatenate([chunk.trained_on for chunk in chunks])
-    if not labeled.any():
+    if not (labeled := targets.any(axis=1)).any():
         raise UsageError(f"{source.name} has no image of any of the classifier's classes.")
-    if not (scored := labeled & ~seen).any():
-        raise UsageError(f"The run was trained on every image in {source.name}. Give other ones.")
-    messages.report_left_out(copies := int(np.sum(labeled & seen)))
+
+    found = [
+        _leaks(*each, name, values.get("group_by")) for each in zip(members, decoded, strict=True)
+    ]
+    is_copy, is_related = np.any(found, axis=0) & labeled
+    if not (scored := labeled & ~is_copy & ~is_related).any():
+        advice = ", or --group_by=none if they are no groups" if is_related.any() else ""
+        raise UsageError(
+            f"The run was trained on every image in {source.name}, or on a copy or the group of "
+            f"it. Give other images{advice}."
+        )
+    messages.report_left_out(copies := int(is_copy.sum()), related := int(is_related.sum()))
     targets = targets[scored] if card.is_multi_label else targets[scored].argmax(axis=1)
-    probabilities = np.concatenate([chunk.probabilities for chunk in chunks])[scored]
+    unseen = [each._replace(splits={name: each.splits[name][scored]}) for each in decoded]
+    chunks = prediction.predict(members, unseen, ten_crop)
+    probabilities = np.concatenate([chunk.probabilities for chunk in chunks])
     metric = tasks.chosen_metric(values.get("metric"), targets)
     result = _scores(metric, probabilities, targets, card.class_names) | {
         "copies_of_training_images": copies,
+        "in_groups_of_training_images": related,
         "runs": [{"run_dir": str(each.folder), "head": each.card.head} for each in members],
         "ten_crop": ten_crop,
         "unknown_classes": unknown,
     }
     shown = pictures.errors(images[scored], targets, probabilities, card.class_names)
     return _record(run, "accuracy", data, result, shown)
+
+
+def _leaks(kept: Kept, data: sources.Decoded, split: str, group_by: str | None) -> leaks.Leaks:
+    """Applies the rules of the run's own score, wherever the training images lie now."""
+    before, train = taught.read(kept.trained_on_file), data.splits["train"]
+    is_trained_on = np.isin(train.digests, before.digests)
+    # If these are the model's own splits, the groups that validated it are left out as well.
+    training = train if split != "train" and is_trained_on.any() else train[is_trained_on]
+    config = directory.read_config(kept.folder) or directory.read_config(kept.folder.parents[1])
+    rule = group_by or before.group_by or (config or {})["group_by"]
+    classes = [*kept.card.class_names, *data.class_names, *data.unknown_classes]
+    groups = Groups(rule, classes, lenient=group_by is None)
+    images = data.splits[split]
+    is_related = leaks.related(images, groups, training, before=before)
+    is_copy = leaks.find(images, Groups("none"), train[is_trained_on], before=before).any
+    return leaks.Leaks(is_copy & ~is_related, is_related)
 
 
 def episodes(run: Run, source: Source, values: Mapping[str, Any]) -> Result:
@@ -161,10 +192,9 @@ def _record(
         "skipped": data.skipped,
     }
     if os.access(run.path, os.W_OK):
-        reporting.keep_pictures(
-            run.path, directory.add_evaluation(run.path, protocol, result), shown
-        )
-        reporting.write(run.path, run.summary)
+        with directory.adding_evaluation(run.path, protocol, result) as name:
+            reporting.keep_pictures(run.path, name, shown)
+            reporting.write(run.path, run.summary)
     else:
         messages.say(f"Nothing is kept, as {run.path} cannot be written to.")
     return result

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tf_ssl.data import class_splits, sources
+from tf_ssl.data import class_splits, leaks, sources
 from tf_ssl.data.groups import Groups
 from tf_ssl.data.image_set import ImageSet
-from tf_ssl.data.listing import Source
+from tf_ssl.data.listing import Source, names_text
 from tf_ssl.data.sampling import Episode
 from tf_ssl.data.splits import per_class
 from tf_ssl.errors import UsageError
@@ -42,16 +42,21 @@ def score(
             f"{len(names)}. {'Lower --ways' if len(names) > 1 else 'Put each in a subfolder'}."
         )
     data = _decoded(run, source, names, values)
-    is_taught = np.isin(data.splits["all"].digests, taught_to(run.encoder_file))
-    messages.report_left_out(copies := int(is_taught.sum()))
+    groups = Groups(settings.group_by or run.config["group_by"], names)
+    before = taught_to(run.encoder_file)
+    is_taught = leaks.find(data.splits["all"], Groups("none"), before=before).any
+    known = run.config["class_names"] if METHODS[run.config["method"]].needs_labels else []
+    known = run.summary.get("classes_used", known)
+    is_related = leaks.related(data.splits["all"], groups, before=before) & ~is_taught
+    is_related &= np.isin(names, known)[data.splits["all"].labels]  # a new class has no leak
+    messages.report_left_out(copies := int(is_taught.sum()), int(is_related.sum()))
     seed = run.config["split_seed"] if settings.seed is None else settings.seed
-    images = data.splits["all"][~is_taught]
+    images = data.splits["all"][~is_taught & ~is_related]
     taught = np.setdiff1d(data.splits["all"].labels, images.labels)
     images = new_classes.fit_for_episodes(
         images, names, episode, "scored", ignored={names[label] for label in taught}
     )
     images = per_class(images, max(_MOST_PER_CLASS, episode.size), seed)
-    groups = Groups(settings.group_by or run.config["group_by"], names)
     new_classes.report_groups(images, groups, names, episode.shots)
     features = _features(Backbone.of(run), learner, images)
     each = episodes.accuracies(
@@ -64,12 +69,11 @@ def score(
         new_classes.groups_of(images, groups),
     )
     used = [names[label] for label in np.unique(images.labels)]
-    known = run.config["class_names"] if METHODS[run.config["method"]].needs_labels else []
     in_part = [names[i] for i in new_classes.taught_classes(data.splits["all"].labels, is_taught)]
-    if seen := sorted(set(used) & {*run.summary.get("classes_used", known), *in_part}):
+    if seen := sorted(set(used) & {*known, *in_part}):
         messages.say(
             "The run was trained or validated on these classes, so they are not new to it, and "
-            f"flatter its score: {messages.names_text(seen)}"
+            f"flatter its score: {names_text(seen)}"
         )
     return data, {
         "score": float(each.mean()),
@@ -95,7 +99,7 @@ def from_support(run: Run, source: Source, folder: Path, values: Mapping[str, An
     learner.check_size(source.splits["train"].size, len(names))
     images, backbone = _decoded(run, source, names, values).splits["all"], Backbone.of(run)
     if empty := [name for i, name in enumerate(names) if i not in images.labels]:
-        raise UsageError(f"--support has no readable example of {messages.names_text(empty)}.")
+        raise UsageError(f"--support has no readable example of {names_text(empty)}.")
     model = learner.fit(
         backbone.encoder, _features(backbone, learner, images), images.labels, names
     )
@@ -107,19 +111,17 @@ def from_support(run: Run, source: Source, folder: Path, values: Mapping[str, An
         calibration={model.heads[-1]: calibration.Calibration()},
         data=finished.lasting_name(source.name),
         is_default=True,
-        input={name: run.config.get(name, 0) for name in finished.INPUT_SETTINGS},
+        input={name: run.config.get(name, 0) for name in finished.INPUT_SETTINGS}
+        | vars(images.store.ranges),
     )
-    return Kept(
-        export.add_classifier(model, card, images.digests, folder, "support") or folder, card
-    )
+    taught = taught_to(run.encoder_file) | leaks.TrainedOn.of(images, Groups("none"))
+    return Kept(export.add_classifier(model, card, taught, folder, "support") or folder, card)
 
 
 def _decoded(
     run: Run, source: Source, names: list[str], values: Mapping[str, Any]
 ) -> sources.Decoded:
-    data = prediction.decode(class_splits.pooled(source, {"all": names}), run.config, values, names)
-    messages.report_skipped(data.skipped)
-    return data
+    return prediction.decode(class_splits.pooled(source, {"all": names}), run.config, values, names)
 
 
 def _features(backbone: Backbone, learner: Learner, images: ImageSet) -> np.ndarray:

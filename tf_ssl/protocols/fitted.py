@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tf_ssl.data.image_set import ImageSet
+from tf_ssl.data.leaks import TrainedOn
 from tf_ssl.evaluation import calibration
 from tf_ssl.evaluation.logistic import Head
 from tf_ssl.methods.baselines import Supervised
@@ -47,6 +48,7 @@ def keep(
 ) -> tuple[Path | None, Card]:
     """Calibrates `fitted`, and saves it under the run's `classifiers/` if that can be written."""
     values = {**fitted.backbone.values, "padding": fitted.backbone.padding}
+    values |= vars(task.data.ranges)
     card = Card(
         description=description,
         class_names=task.class_names,
@@ -60,7 +62,8 @@ def keep(
         is_default=protocol == "compare" or not run.has_chosen_classifier,
         input={name: values[name] for name in finished.INPUT_SETTINGS},
     )
-    taught = [fitted.backbone.view(images).digests for images in fitted.trained_on]
-    taught += map(taught_to, (run.encoder_file, values["encoder"]))
-    folder = export.add_classifier(fitted.model(), card, np.concatenate(taught), run.path, protocol)
+    taught = taught_to(run.encoder_file) | taught_to(values["encoder"])
+    for images in fitted.trained_on:
+        taught |= task.parts.record(images) | TrainedOn(fitted.backbone.view(images).digests)
+    folder = export.add_classifier(fitted.model(), card, taught, run.path, protocol)
     return folder, card

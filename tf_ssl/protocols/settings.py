@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from tf_ssl.data import class_splits
-from tf_ssl.data.settings import CacheSettings
+from tf_ssl.data.settings import CacheSettings, Ranges
 from tf_ssl.errors import UsageError
 from tf_ssl.networks import catalog
 from tf_ssl.runs.finished import ClassifierChoice
@@ -16,10 +16,16 @@ _ALTERNATIVES = (("per_class", "label_fraction"), ("epochs", "steps"))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DrawSettings(Settings):
-    """Every protocol but accuracy."""
+class GroupSettings(Settings):
+    """Images that belong together."""
 
     group_by: str | None = setting("As for tf_ssl.train. By default, as in the run.", None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DrawSettings(GroupSettings):
+    """Every protocol but accuracy."""
+
     seed: int | None = setting(
         "Fixes the splits and the training. By default, the run's.", None, low=0, high=2**31 - 1
     )
@@ -140,7 +146,7 @@ class FewShotSettings(DrawSettings):
 
 
 PROTOCOLS: dict[str, list[type[Settings]]] = {
-    "accuracy": [ClassifierChoice, VotingSettings],
+    "accuracy": [GroupSettings, ClassifierChoice, VotingSettings],
     "knn": [LabelSettings, KNNSettings],
     "logistic": [LabelSettings, RefitSettings],
     "linear": [LabelSettings, DescentSettings, LinearSettings],
@@ -170,7 +176,9 @@ class EvaluateSettings(Settings):
 
 def all_groups() -> list[type[Settings]]:
     own = (group for groups in PROTOCOLS.values() for group in groups)
-    return list(dict.fromkeys([EvaluateSettings, DrawSettings, *own, CacheSettings]))
+    return list(
+        dict.fromkeys([EvaluateSettings, GroupSettings, DrawSettings, *own, Ranges, CacheSettings])
+    )
 
 
 def without_overridden(values: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
@@ -181,7 +189,7 @@ def without_overridden(values: Mapping[str, Any], typed: Collection[str]) -> dic
 
 
 def check(values: Mapping[str, Any], protocol: str) -> None:
-    groups = [EvaluateSettings, CacheSettings, *PROTOCOLS[protocol]]
+    groups = [EvaluateSettings, Ranges, CacheSettings, *PROTOCOLS[protocol]]
     read = {field.name for group in groups for field in dataclasses.fields(group)}
     read -= {"metric"} if protocol == "fewshot" else set()
     for name in values:

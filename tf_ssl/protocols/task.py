@@ -20,6 +20,7 @@ from tf_ssl.runs.taught import taught_to
 
 class Task(NamedTuple):
     data: sources.Decoded
+    parts: splits.Parts
     train: ImageSet
     validation: ImageSet  # chooses settings
     test: ImageSet  # chooses nothing, unless it is `validation` itself
@@ -84,12 +85,7 @@ def make(run: Run, source: Source, values: Mapping[str, Any], *, needs_test: boo
     share = settings.held_out or (0.2 if needs_test else splits.SHARE_OF_FEW_LABELS)
 
     stock = request.with_encoder_file({"encoder": values.get("stock", "")})
-    taught = np.union1d(taught_to(run.encoder_file), taught_to(stock["encoder"]))
-    if stock.get("decoded_side", run.config["decoded_side"]) != run.config["decoded_side"]:
-        messages.say(
-            "--stock was taught labels at another image size, so its training images cannot be "
-            "recognised. If they are scored here, that flatters it."
-        )
+    taught = taught_to(run.encoder_file) | taught_to(stock["encoder"])
     parts = splits.partition(data, share, seed, groups, needs_validation=True, taught=taught)
     notes, copies, related = parts.notes, parts.copies, parts.related
     if needs_test and not parts.test:
@@ -108,11 +104,10 @@ def make(run: Run, source: Source, values: Mapping[str, Any], *, needs_test: boo
         raise UsageError(f"Every held-out image of {source.name} is a copy of a training image.")
     validation, test = parts.validation, parts.test
 
-    for note in (*source.notes, *data.notes, *notes):
+    for note in notes:
         messages.say(note)
-    messages.report_skipped(data.skipped)
     messages.report_unknown(data.unknown_classes)
-    messages.report_left_out(copies, related)
+    messages.report_left_out(len(copies), related)
     train, targets = parts.train.labeled(), data.targets(validation, data.single_labels)
     if data.is_multi_label and settings.balance == "weights":
         raise UsageError("--balance=weights needs one label an image. Leave it out.")
@@ -121,7 +116,16 @@ def make(run: Run, source: Source, values: Mapping[str, Any], *, needs_test: boo
         (settings.balance or skew.default_balance(counts, "weights")) == "weights"
     )
     metric = chosen_metric(values.get("metric", "mean_per_class" if is_balanced else None), targets)
-    return Task(data, train, validation, test or validation, metric, seed, is_balanced)
+    return Task(
+        data,
+        parts._replace(copies=copies),
+        train,
+        validation,
+        test or validation,
+        metric,
+        seed,
+        is_balanced,
+    )
 
 
 def chosen_metric(metric: str | None, targets: np.ndarray) -> str:

@@ -12,7 +12,7 @@ from tf_ssl.data.image_set import ImageSet
 from tf_ssl.data.splits import Parts
 from tf_ssl.evaluation import calibration, metrics, scoring
 from tf_ssl.evaluation.features import Frozen
-from tf_ssl.evaluation.verdict import Scores, verdict
+from tf_ssl.evaluation.verdict import Scores, over_chance, verdict
 from tf_ssl.methods.classifier import Classifier
 from tf_ssl.methods.sla import SLA
 from tf_ssl.report import pictures
@@ -37,7 +37,9 @@ class _Result(NamedTuple):
         accuracies = {name: float(hits.mean()) for name, hits in self.hits.items()}
         balanced = float(np.mean(self.hits[head] * metrics.balancing_weights(self.labels)))
         values = {"accuracy": accuracies[head], "balanced": balanced} | accuracies | self.health
-        return Scores(values, self.hits[head] * self.weights)
+        return Scores(
+            values, self.hits[head] * self.weights, over_chance(self.hits[head], self.labels)
+        )
 
 
 class ClassifierJudge:
@@ -94,7 +96,9 @@ class ClassifierJudge:
             "before": before.values,
             "after": after.values,
             "validation": kept.scores(head).values,
-            "verdict": verdict(after, [before, self._start_with_statistics.scores(head), guessing]),
+            "verdict": verdict(
+                after, [before, self._start_with_statistics.scores(head)], [guessing]
+            ),
             "classes": [
                 each | {"trained_on": int(count)}
                 for each, count in zip(recalls, self._counts, strict=True)

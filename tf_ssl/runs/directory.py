@@ -1,5 +1,6 @@
 """The run directory and its JSON files."""
 
+import contextlib
 import hashlib
 import importlib.metadata
 import itertools
@@ -11,6 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from tf_ssl import storage
 from tf_ssl.errors import UsageError
 from tf_ssl.runs.upgrades import FORMAT_VERSION, upgraded
@@ -20,7 +23,7 @@ START_ENCODER, TRANSFERS = "start.keras", "transfers"
 # Digests of the images whose labels the encoder has been taught: in all, and before the run.
 TRAINED_ON, START_TRAINED_ON = "trained_on.npy", "start_trained_on.npy"
 
-_LEFT_BY_AN_EARLY_DEATH = {storage.LOCK, "config.json" + storage.PARTIAL}
+_LEFT_BY_AN_EARLY_DEATH = (storage.LOCK, storage.SCRATCH_PREFIX)
 
 
 def default_path(method: str, data: str, flags: Mapping[str, Any]) -> Path:
@@ -37,8 +40,10 @@ def check_writable(path: Path) -> None:
         raise UsageError(
             f"{parent} is not a folder that can be written to. Choose another --run_dir."
         )
-    names = {each.name for each in path.iterdir()} if path.exists() else set()
-    if names - _LEFT_BY_AN_EARLY_DEATH and read_config(path) is None:
+    names = [each.name for each in path.glob("*")]
+    if not all(name.startswith(_LEFT_BY_AN_EARLY_DEATH) for name in names) and not read_config(
+        path
+    ):
         raise UsageError(
             f"{path} holds files that are no run, and they are never overwritten. Choose a new "
             "--run_dir."
@@ -89,18 +94,24 @@ def write_config(
 def finish(path: Path, summary: Mapping[str, Any]) -> None:
     """Writes `summary.json`, which marks the run as finished, once the exports are on the disk."""
     for file in filter(Path.is_file, [*path.glob("*.*"), *path.glob("saved_model/**/*")]):
-        if file.name != storage.LOCK:  # on some file systems, closing it would lift the lock
+        if not file.name.endswith(
+            storage.LOCK
+        ):  # on some file systems, closing it would lift the lock
             storage.sync(file)
     write_json(path / "summary.json", summary)
 
 
-def add_evaluation(path: Path, protocol: str, result: Mapping[str, Any]) -> str:
-    """Keeps `result` under `evaluations/`, and returns its name. The numbers give the order."""
+@contextlib.contextmanager
+def adding_evaluation(path: Path, protocol: str, result: Mapping[str, Any]) -> Iterator[str]:
+    """Keeps `result` under `evaluations/`, and yields its name. The numbers give the order.
+
+    Other evaluations of the run wait until the block ends.
+    """
     (folder := path / "evaluations").mkdir(exist_ok=True)
-    names = (f"{protocol}-{n}" for n in numbers_after(folder))
-    name = next(name for name in names if not (folder / f"{name}.json").exists())
-    write_json(folder / f"{name}.json", result)
-    return name
+    with filelock.FileLock(folder / storage.LOCK):
+        name = f"{protocol}-{next(numbers_after(folder))}"
+        write_json(folder / f"{name}.json", result)
+        yield name
 
 
 def read_evaluations(path: Path) -> dict[str, dict[str, Any]]:
@@ -126,9 +137,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    if not path.is_file():
         return None
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {path}: {error}. Put a whole copy back.") from error
+    with storage.reading(path):
+        return json.loads(path.read_bytes())

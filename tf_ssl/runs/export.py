@@ -5,21 +5,20 @@ SavedModels are made from reloaded copies, which leaves the training devices out
 
 import contextlib
 import os
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
 from tf_ssl import storage
+from tf_ssl.data.leaks import TrainedOn
+from tf_ssl.data.settings import PixelRule
 from tf_ssl.methods import serving
 from tf_ssl.methods.classifier import Classifier
 from tf_ssl.methods.dense import serving as dense_serving
 from tf_ssl.methods.dense.task import Task
-from tf_ssl.runs import directory, finished
+from tf_ssl.runs import directory, finished, taught
 from tf_ssl.runs.finished import Card
 
 
@@ -38,11 +37,11 @@ def save_own_classifier(model: Classifier, card: Card, run_dir: Path) -> None:
 
 def save_dense(model: Task, values: Mapping[str, Any], run_dir: Path) -> None:
     saved = _saved(model, run_dir / "model.keras")
-    dense_serving.export(saved, run_dir / "saved_model", values["integer_range"])
+    dense_serving.export(saved, run_dir / "saved_model", PixelRule.pick(values))
 
 
 def add_classifier(
-    model: Classifier, card: Card, trained_on: np.ndarray, run_dir: Path, protocol: str
+    model: Classifier, card: Card, trained_on: TrainedOn, run_dir: Path, protocol: str
 ) -> Path | None:
     """Keeps a fitted classifier under `classifiers/`, unless the run is read-only."""
     if not os.access(run_dir, os.W_OK):
@@ -53,7 +52,7 @@ def add_classifier(
         with contextlib.suppress(FileExistsError):
             (folder := run_dir / "classifiers" / f"{protocol}-{number}").mkdir()
             break
-    np.save(folder / directory.TRAINED_ON, trained_on)
+    taught.write(trained_on, folder / directory.TRAINED_ON)
     _save_classifier(model, card, folder)
     return folder
 
@@ -68,7 +67,7 @@ def write_saved_model(
     model: keras.Model, values: Mapping[str, Any], class_names: list[str] | None, path: Path
 ) -> None:
     """`model` is an encoder, or with `class_names` a `predictor`."""
-    rule = serving.InputRule(values["centre_crop"], values["integer_range"], values["decoded_side"])
+    rule = serving.InputRule(values["centre_crop"], PixelRule.pick(values), values["decoded_side"])
     if class_names:
         serving.export_classifier(model, class_names, path, rule)
     else:
@@ -88,10 +87,8 @@ def _save_classifier(model: Classifier, card: Card, folder: Path) -> Any:
 
 def save_whole(model: keras.Model, path: Path) -> None:
     """Saves `model` so that `path` never holds a part of it."""
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(draft := Path(folder, path.name))
-        with draft.open("rb") as source, storage.replacing(path) as file:
-            shutil.copyfileobj(source, file)
+    with storage.drafting(path) as draft:
+        model.save(draft)
 
 
 def _saved(model: keras.Model, path: Path) -> keras.Model:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tf_ssl.errors import Stopped, UsageError
+from tf_ssl.errors import Stopped, UsageError, full_disk_explained
 from tf_ssl.methods import workers
 from tf_ssl.runs.plan import Plan
 
@@ -14,12 +14,11 @@ from tf_ssl.runs.plan import Plan
 @contextlib.contextmanager
 def explained(plan: Plan, for_less_memory: str) -> Iterator[None]:
     try:
-        yield
+        with full_disk_explained(plan.run_dir):
+            yield
     except tf.errors.OpError as error:
         if raised_while_reading := re.search(r"UsageError: (.*)", error.message):
             raise UsageError(raised_while_reading[1]) from error
-        if "No space left" in error.message or "quota" in error.message:
-            raise Stopped(f"The disk of {plan.run_dir} is full.") from error
         if isinstance(error, tf.errors.ResourceExhaustedError) and "OOM" in error.message:
             raise UsageError(f"The batch does not fit in memory. {for_less_memory}") from error
         if workers.count(plan.devices.strategy) > 1:

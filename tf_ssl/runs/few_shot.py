@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tf_ssl.data import copies
+from tf_ssl.data import leaks
 from tf_ssl.data.groups import Groups
 from tf_ssl.data.image_set import ImageSet
+from tf_ssl.data.listing import names_text
 from tf_ssl.data.sampling import Episode
 from tf_ssl.data.sources import Decoded
 from tf_ssl.data.splits import Parts, per_class
@@ -22,7 +23,7 @@ from tf_ssl.runs import assembly, defaults, export, starts
 from tf_ssl.runs.best import Best
 from tf_ssl.runs.classification import distinct_transforms
 from tf_ssl.runs.defaults import Values
-from tf_ssl.runs.messages import names_text, say
+from tf_ssl.runs.messages import say
 from tf_ssl.runs.new_classes import fit_for_episodes, groups_of, report_groups, taught_classes
 from tf_ssl.runs.taught import taught_to
 
@@ -36,16 +37,16 @@ class FewShot:
         names, self.episode = data.class_names, Episode.of(values)._replace(queries=_QUERIES)
         self.groups, train = Groups(values["group_by"], names), data.splits["train"]
         self.train = fit_for_episodes(train, names, Episode.of(values), "training")
-        taught, held, copied = taught_to(values["encoder"]), {}, 0
+        taught, held, copied = taught_to(values["encoder"]), {}, train.digests[:0]
         for name, words in (("val", "validation"), ("test", "test")):
             held[name] = images = data.splits.get(name, train[:0])
             if images:
-                is_taught = np.isin(images.digests, taught)
+                is_taught = np.isin(images.digests, taught.digests)
                 old = taught_classes(images.labels, is_taught)
                 known = [names[label] for label in old]
                 _report_known(known, len(np.unique(images.labels)), self.episode.ways, name)
-                is_copy = copies.among(images, train) | is_taught
-                copied += int(is_copy.sum())
+                is_copy = leaks.find(images, Groups("none"), train, before=taught).any
+                copied = np.append(copied, images.digests[is_copy])
                 images = images[~is_copy & ~np.isin(images.labels, old)]
                 held[name] = fit_for_episodes(images, names, self.episode, words, ignored=known)
         if values["keep_best"] and not held["val"]:
@@ -132,4 +133,4 @@ class _Judge:
             for each in (episode, episode._replace(shots=1))
         )
         values = {"accuracy": float(usual.mean()), "one_shot": float(one_shot.mean())}
-        return Scores(values | scoring.health(features[:, 0]), usual)
+        return Scores(values | scoring.health(features[:, 0]), usual, usual - 1 / episode.ways)

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf_ssl.data.settings import Ranges
+from tf_ssl.data.settings import DIGITS, TABLE, PixelRule
 from tf_ssl.errors import UsageError
 from tf_ssl.methods.table import TASKS
-from tf_ssl.runs import directory
+from tf_ssl.runs import directory, upgrades
 from tf_ssl.settings import Settings, setting
 
 CARD = "classifier.json"
-INPUT_SETTINGS = ("image_size", "centre_crop", "padding", "decoded_side", *vars(Ranges()))
+INPUT_SETTINGS = ("image_size", "centre_crop", "padding", "decoded_side", *vars(PixelRule()))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,6 +62,7 @@ class Card(NamedTuple):
     data: str  # that it was trained on
     is_default: bool
     input: dict[str, Any]  # INPUT_SETTINGS
+    format_version: int = upgrades.FORMAT_VERSION
 
     @property
     def temperature(self) -> float:
@@ -153,11 +154,12 @@ def open_ensemble(names: list[str], choice: ClassifierChoice) -> list[Kept]:
 
 def lasting_name(source: str) -> str:
     """Returns a name by which a source is found from any working directory."""
-    path = Path(source).expanduser()
-    return str(path.absolute()) if path.exists() else source
+    file = table[1] if (table := TABLE.fullmatch(source)) else source
+    is_catalog = source.startswith((DIGITS, "tfds:"))
+    return source if is_catalog else f"{Path(file).expanduser().absolute()}{source[len(file) :]}"
 
 
 def _read_card(folder: Path) -> Card:
-    card = Card(**directory.read_json(folder / CARD))
+    card = Card(**{"format_version": 1} | directory.read_json(folder / CARD))
     pairs = {name: tuple(value) for name, value in card.input.items() if isinstance(value, list)}
-    return card._replace(input=card.input | pairs)
+    return card._replace(input=upgrades.upgraded(card.input | pairs, card.format_version))

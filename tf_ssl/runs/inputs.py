@@ -1,6 +1,5 @@
 """A run's images: opening them, recording which they are, and noticing when they change."""
 
-import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,9 +8,8 @@ import numpy as np
 from tf_ssl import storage
 from tf_ssl.data import class_splits, sources
 from tf_ssl.data.dense import annotations
-from tf_ssl.data.listing import Source
+from tf_ssl.data.listing import Source, names_text
 from tf_ssl.data.sampling import Episode
-from tf_ssl.errors import UsageError
 from tf_ssl.methods.table import METHODS, TASKS
 from tf_ssl.runs.messages import say
 from tf_ssl.runs.request import Request
@@ -43,6 +41,8 @@ class Inputs(NamedTuple):
         """Returns the name, label and digest of every image, by source and split."""
         manifest = {}
         for source, decoded in self._asdict().items():
+            if decoded:
+                manifest[f"{source}.classes"] = np.array(decoded.class_names, str)
             for split, images in decoded.splits.items() if decoded else ():
                 names = "\0".join(images.names).encode(errors="surrogateescape")
                 manifest[f"{source}.{split}.names"] = np.frombuffer(names, np.uint8)
@@ -80,7 +80,7 @@ def read(listed: Listed, side: int, request: Request) -> Inputs:
     recorded = _recorded(request)
     if recorded and (changes := ", and ".join(_changes(recorded, inputs.manifest()))):
         raise request.refusal(f"its data has changed: {changes}")
-    for note in (*listed.data.notes, *data.notes):
+    for note in dict.fromkeys([*data.notes, *(labeled.notes if labeled else ())]):
         say(note)
     return inputs
 
@@ -103,13 +103,10 @@ def _recorded(request: Request) -> Manifest | None:
     path = request.run_dir / _FILE
     if request.config is None or not path.exists():
         return None
-    try:
-        with np.load(path) as archive:
-            return dict(archive)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise UsageError(
-            f"{path} is damaged. If the images are the same as before, delete it."
-        ) from error
+    remedy = "If the images are the same as before, delete it."
+    with storage.reading(path, remedy), np.load(path) as archive:
+        # Format 1 has the classes in config.json alone, and none for --labeled.
+        return {"data.classes": np.array(request.config["class_names"], str)} | dict(archive)
 
 
 def _changes(before: Manifest, now: Manifest) -> Iterator[str]:
@@ -124,7 +121,15 @@ def _changes(before: Manifest, now: Manifest) -> Iterator[str]:
             }
         return images
 
-    if set(before) == {"trained_on", *now} and all(np.array_equal(before[k], now[k]) for k in now):
+    for key in (key for key in now if key.endswith(".classes") and key in before):
+        old_names, new_names = before[key].tolist(), now[key].tolist()
+        if len(old_names) == len(new_names) and old_names != new_names:
+            gone, added = (
+                sorted({*a} - {*b}) for a, b in ((old_names, new_names), (new_names, old_names))
+            )
+            yield f"the classes {names_text(gone, 5)} are now {names_text(added, 5)}"
+    before, now = ({k: v for k, v in each.items() if k.count(".") == 2} for each in (before, now))
+    if set(before) == set(now) and all(np.array_equal(before[k], now[k]) for k in now):
         return
     old, new = by_name(before), by_name(now)
     kinds = {

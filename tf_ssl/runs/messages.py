@@ -32,11 +32,6 @@ def report_unknown(classes: Sequence[str]) -> None:
         say(f"Not scored, since no training image has the class: {', '.join(map(repr, classes))}")
 
 
-def names_text(names: Sequence[str], most: int = 30) -> str:
-    more = f", and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
-
-
 def duration_text(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"

@@ -8,13 +8,14 @@ import numpy as np
 from tf_ssl.augment import transform_sets
 from tf_ssl.data.groups import ALONE, Groups
 from tf_ssl.data.image_set import ImageSet
+from tf_ssl.data.listing import names_text
 from tf_ssl.data.sampling import Episode, can_be_spared
 from tf_ssl.errors import UsageError
 from tf_ssl.methods.few_shot import ProtoNet
 from tf_ssl.methods.support import Learner
 from tf_ssl.methods.table import METHODS
 from tf_ssl.runs.finished import Run
-from tf_ssl.runs.messages import names_text, say
+from tf_ssl.runs.messages import say
 
 _STRAY_COPIES, _STRAY_SHARE = 9, 0.1  # CIFAR-100 has some images under two classes
 

@@ -57,8 +57,13 @@ def make(request: Request, listed: inputs.Listed, hardware: devices.Devices) -> 
 
     read = inputs.read(listed, settled["decoded_side"], request)
     job = _job(entry, read, values)
+    if job.parts.only_copies and request.config is None:  # format 1 allowed such runs
+        raise UsageError(
+            "Every held-out image is a copy of a training image, so no score could be trusted. "
+            "Remove the copies from one side."
+        )
     inputs.check_trained_on(job.train.rows, request)
-    settled |= vars(read.data.ranges) | job.settled
+    settled |= vars((read.labeled or read.data).ranges) | job.settled
 
     machine = hardware.on_gpu, hardware.replicas
     if entry.has_episodes:
@@ -80,7 +85,7 @@ def make(request: Request, listed: inputs.Listed, hardware: devices.Devices) -> 
     _check_workers_agree(plan)
     report_skipped(plan.skipped)
     report_unknown((read.labeled or read.data).unknown_classes)
-    report_left_out(job.parts.copies, job.parts.related)
+    report_left_out(len(job.parts.copies), job.parts.related)
     for note in job.parts.notes:
         say(note)
     return plan

@@ -1,5 +1,6 @@
 """Applies finished runs to new images."""
 
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ from tqdm import tqdm
 import tf_ssl.augment.supervised
 import tf_ssl.methods.baselines
 import tf_ssl.methods.sla  # noqa: F401  (importing registers the classes that model.keras names)
+from tf_ssl import storage
 from tf_ssl.data import sources
 from tf_ssl.data.image_set import ImageSet
 from tf_ssl.data.listing import Source
-from tf_ssl.data.settings import Ranges
+from tf_ssl.data.settings import PixelRule
 from tf_ssl.errors import UsageError
 from tf_ssl.evaluation import calibration, voting
 from tf_ssl.evaluation.features import Frozen
@@ -28,7 +30,6 @@ _CHUNK = 1024  # bounds the memory for probabilities when there are many classes
 class Chunk(NamedTuple):
     images: ImageSet
     probabilities: np.ndarray  # [B, N], calibrated
-    trained_on: np.ndarray  # whether any of the classifiers saw the image in training
 
 
 class Embedded(NamedTuple):
@@ -40,13 +41,21 @@ class Embedded(NamedTuple):
 def decode(
     source: Source,
     values: Mapping[str, Any],
-    cache: Mapping[str, Any],
+    given: Mapping[str, Any],
     class_names: list[str] | None = None,
+    is_quiet: bool = False,
 ) -> sources.Decoded:
-    """Reads `source` as the images of a run or a classifier with these `values` were read."""
-    return sources.decode(
-        source, values["decoded_side"], {**cache, **vars(Ranges.pick(values))}, class_names
-    )
+    """Reads `source` as the images of a run or a classifier with these `values` were read.
+
+    `given` may hold the settings of the cache, and ranges that go before the model's.
+    """
+    settings = {**vars(PixelRule.pick(values)), **given}
+    data = sources.decode(source, values["decoded_side"], settings, class_names)
+    if not is_quiet:
+        for note in data.notes:
+            say(note)
+        report_skipped(data.skipped)
+    return data
 
 
 def embedder(run: Run) -> Callable[[Source, Mapping[str, Any]], Embedded]:
@@ -56,7 +65,6 @@ def embedder(run: Run) -> Callable[[Source, Mapping[str, Any]], Embedded]:
 
     def embed(source: Source, cache: Mapping[str, Any]) -> Embedded:
         data = decode(source, run.config, cache)
-        report_skipped(data.skipped)
         features = [frozen(images) for (images,) in _chunks([data], "Embedding")]
         paths = [path for images in data.splits.values() for path in images.paths]
         return Embedded(data, paths, np.concatenate(features))
@@ -64,34 +72,38 @@ def embedder(run: Run) -> Callable[[Source, Mapping[str, Any]], Embedded]:
     return embed
 
 
-def predict(
-    members: Sequence[Kept], source: Source, ten_crop: bool, cache: Mapping[str, Any]
-) -> tuple[sources.Decoded, Iterator[Chunk]]:
-    """Classifies all of `source`, split by split. An ensemble averages calibrated logits."""
-    decoded = [decode(source, member.card.input, cache) for member in members]
+def read_for(
+    members: Sequence[Kept], source: Source, given: Mapping[str, Any]
+) -> list[sources.Decoded]:
+    """Returns `source` as each classifier of an ensemble reads it."""
+    decoded = [
+        decode(source, each.card.input, given, is_quiet=each is not members[0]) for each in members
+    ]
     if any(each.skipped != decoded[0].skipped for each in decoded):
         raise UsageError("The runs take images on different scales, so they are no ensemble.")
-    report_skipped(decoded[0].skipped)
+    return decoded
+
+
+def predict(
+    members: Sequence[Kept], decoded: Sequence[sources.Decoded], ten_crop: bool
+) -> Iterator[Chunk]:
+    """Classifies all images, split by split. An ensemble averages calibrated logits."""
     for folder, card in members:
         is_passing = folder.name.startswith("support-")
         say(f"Using {card.description}, from {card.data if is_passing else folder}")
     models = [_logits(member, ten_crop) for member in members]
-    trained_on = [np.load(member.trained_on_file) for member in members]
 
     def chunk(views: list[ImageSet]) -> Chunk:
         logits = np.mean([model(images) for model, images in zip(models, views, strict=True)], 0)
-        seen = [np.isin(i.digests, known) for i, known in zip(views, trained_on, strict=True)]
-        probabilities = calibration.probabilities(logits, members[0].card.is_multi_label)
-        return Chunk(views[0], probabilities, np.any(seen, axis=0))
+        return Chunk(views[0], calibration.probabilities(logits, members[0].card.is_multi_label))
 
-    return decoded[0], map(chunk, _chunks(decoded, "Predicting"))
+    return map(chunk, _chunks(decoded, "Predicting"))
 
 
 def load_model(path: Path) -> Any:
-    try:
+    with storage.reading(path):
+        zipfile.ZipFile(path).close()  # Keras calls a truncated archive a missing file
         return keras.saving.load_model(path, compile=False, safe_mode=True)
-    except Exception as error:  # a damaged archive can fail anywhere in Keras
-        raise UsageError(f"Cannot load {path}: {str(error)[:200]}") from error
 
 
 def _chunks(decoded: Sequence[sources.Decoded], activity: str) -> Iterator[list[ImageSet]]:

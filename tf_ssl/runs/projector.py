@@ -7,7 +7,6 @@ import numpy as np
 from PIL import Image
 
 from tf_ssl.data import sources
-from tf_ssl.errors import UsageError
 from tf_ssl.runs import spreadsheet
 
 _MOST_SHOWN, _TILE = 10_000, 48
@@ -18,14 +17,6 @@ _CONFIG = f"""embeddings {{
   sprite {{ image_path: "sprite.png" single_image_dim: {_TILE} single_image_dim: {_TILE} }}
 }}
 """
-_FILES = {"projector_config.pbtxt", "embeddings.tsv", "metadata.tsv", "sprite.png"}
-
-
-def check_output(folder: Path) -> None:
-    if folder.exists() and (
-        not folder.is_dir() or {p.name for p in folder.iterdir()} not in (set(), _FILES)
-    ):
-        raise UsageError(f"{folder} holds something else, so it stays. Choose another --projector.")
 
 
 def write(folder: Path, data: sources.Decoded, features: np.ndarray) -> None:

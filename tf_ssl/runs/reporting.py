@@ -21,7 +21,9 @@ def keep_pictures(run_dir: Path, name: str, arrays: Mapping[str, np.ndarray]) ->
 
 def write(run_dir: Path, summary: Mapping[str, Any]) -> None:
     config, evaluations = directory.read_config(run_dir) or {}, directory.read_evaluations(run_dir)
-    lines = [*map(json.loads, (run_dir / "metrics.jsonl").read_bytes().splitlines())]
+    with storage.reading(log := run_dir / "metrics.jsonl"):
+        first, *others = map(json.loads, log.read_bytes().splitlines())
+    lines = [first, *others]
     comparisons = [result for result in evaluations.values() if result["protocol"] == "compare"]
     shown, errors_of = _pictures(run_dir, "run"), "the run's own classifier"
     classes = summary.get("classes")
@@ -56,7 +58,7 @@ def _pictures(run_dir: Path, name: str) -> dict[str, np.ndarray]:
     path = run_dir / "pictures" / f"{name}.npz"
     if not path.exists():  # deleted, to share the run without its images
         return {}
-    with np.load(path) as arrays:
+    with storage.reading(path, "Put a whole copy back, or delete it."), np.load(path) as arrays:
         return dict(arrays)
 
 

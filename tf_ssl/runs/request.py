@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf_ssl.data.settings import IN_A_TABLE, Ranges
+from tf_ssl.data.settings import FULL_RANGES, TABLE
 from tf_ssl.errors import UsageError
 from tf_ssl.methods.table import TASKS
 from tf_ssl.networks import catalog
@@ -32,7 +32,7 @@ class Request(NamedTuple):
             return with_encoder_file(self.given)
         names = settings.names_read_by(self.config["method"]) - set(CIRCUMSTANCES)
         stored = settings.declared_defaults(self.config["method"]) | self.config
-        values = {name: stored[name] for name in (*names, "decoded_side")}
+        values = {name: stored[name] for name in (*names, "decoded_side", "pixel_rule")}
         values |= {
             k: v for k, v in self.given.items() if k in (*CIRCUMSTANCES, *SOURCES, "group_by")
         }
@@ -80,7 +80,7 @@ def make(given: Mapping[str, Any]) -> Request:
         if value not in (config.get(name), requested.get(name))
         and name not in CIRCUMSTANCES
         and not (name in SOURCES and config.get(name))
-        and not (name == "group_by" and all(map(IN_A_TABLE.fullmatch, (value, config[name]))))
+        and not (name == "group_by" and _may_replace(value, config[name]))
     ]
     if changes:
         raise request.refusal(", and ".join(changes))
@@ -90,9 +90,14 @@ def make(given: Mapping[str, Any]) -> Request:
 def absolute(values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `values`, with the sources named so that they are found from any folder."""
     named = {name: lasting_name(values[name]) for name in SOURCES if values.get(name)}
-    if table := IN_A_TABLE.fullmatch(values.get("group_by", "")):
-        named["group_by"] = f"{lasting_name(table[1])}:{table[2]}"
+    if TABLE.fullmatch(values.get("group_by", "")):
+        named["group_by"] = lasting_name(values["group_by"])
     return {**values, **named}
+
+
+def _may_replace(group_by: str, earlier: str) -> bool:
+    """A table can move, and a guess can be turned off. The held-out images must stay the same."""
+    return all(map(TABLE.fullmatch, (group_by, earlier))) or (earlier, group_by) == ("auto", "none")
 
 
 def _as_flag(name: str, value: Any) -> str:
@@ -110,7 +115,7 @@ def with_encoder_file(given: Mapping[str, Any]) -> dict[str, Any]:
         return {**given, "encoder": catalog.HUB_PREFIX + encoder}
     path = path / "encoder.keras" if path.is_dir() else path
     config = directory.config_of_encoder(path) or {}
-    fitted = {k: config[k] for k, usual in vars(Ranges()).items() if config.get(k, usual) != usual}
+    fitted = {k: config[k] for k, full in FULL_RANGES.items() if config.get(k) not in (None, full)}
     if config and (path.parent / directory.TRAINED_ON).exists():
         fitted["decoded_side"] = config["decoded_side"]  # or its images would not be recognised
     return {**fitted, **given, "encoder": str(path)}

@@ -6,9 +6,10 @@ import numpy as np
 
 from tf_ssl.data import sampling, splits
 from tf_ssl.data.image_set import ImageSet
+from tf_ssl.data.listing import names_text
 from tf_ssl.data.splits import Parts
 from tf_ssl.errors import UsageError
-from tf_ssl.runs.messages import names_text, say
+from tf_ssl.runs.messages import say
 
 _SKEWED = 3  # times as many images in the largest class as in the smallest
 
@@ -33,7 +34,7 @@ def long_tailed(parts: Parts, pool: ImageSet, names: list[str], ratio: float, se
     if taken_back and not (validation := splits.apart_from(validation, taken_back, parts.groups)):
         raise UsageError(f"--imbalance={ratio:g} leaves no image to validate on. Raise it.")
     test = (taken_back and splits.apart_from(parts.test, taken_back, parts.groups)) or parts.test
-    copies = parts.copies + len(parts.test) - len(test)
+    copies = np.append(parts.copies, parts.test.digests[~np.isin(parts.test.rows, test.rows)])
     return parts._replace(train=kept + taken_back, validation=validation, test=test, copies=copies)
 
 

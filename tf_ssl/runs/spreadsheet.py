@@ -1,29 +1,19 @@
 """Writes CSV files in which users' text stays text."""
 
 import csv
-import io
-import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from tf_ssl import storage
-
-_STARTS_A_FORMULA = tuple("=+-@\t\r")
+from tf_ssl.data import files
+from tf_ssl.data.table import STARTS_A_FORMULA
+from tf_ssl.outputs import Output
 
 Rows = Iterable[Sequence[str]]
 
 
-def check_output(path: Path, columns: Sequence[str], replace: bool = True) -> None:
-    header = ",".join(columns).encode()
-    storage.check_output(path, lambda file: replace and file.readline(200).strip() == header)
-
-
-def write(path: Path, columns: Sequence[str], rows: Rows, encoding: str = "utf-8") -> None:
-    with (
-        storage.replacing(path) as raw,
-        io.TextIOWrapper(raw, encoding, "surrogateescape", "") as file,
-    ):
+def write(output: Output, columns: Sequence[str], rows: Rows, encoding: str = "utf-8") -> None:
+    with output.writing() as draft, draft.open("w", -1, encoding, "surrogateescape", "") as file:
         write_to(file, columns, rows)
 
 
@@ -34,15 +24,20 @@ def write_to(file: TextIO, columns: Sequence[str], rows: Rows) -> None:
 
 
 def as_text(cell: str) -> str:
-    return "'" * cell.startswith(_STARTS_A_FORMULA) + cell
+    return "'" * cell.startswith(STARTS_A_FORMULA) + cell
 
 
-def path_writer(output: Path | None) -> Callable[[str], str]:
-    """Returns a function that names files as a table at `output` must, to be read back."""
+def path_writer(output: Output | None) -> Callable[[str], str]:
+    """Returns a function that names files so that a table at `output` finds them from anywhere.
+
+    A relative path starts from the table's folder if the file lies below it, and else is absolute.
+    """
+    folder = output and output.path.parent.resolve()
 
     def named(path: str) -> str:
-        if output and Path(path).is_file() and not Path(path).is_absolute():
-            path = os.path.relpath(path, output.parent.resolve())
-        return "./" * path.startswith(_STARTS_A_FORMULA) + path
+        if folder and not Path(path).is_absolute() and files.is_file(path):
+            file = Path(path).absolute()
+            path = str(file.relative_to(folder) if file.is_relative_to(folder) else file)
+        return "./" * path.startswith(STARTS_A_FORMULA) + path
 
     return named

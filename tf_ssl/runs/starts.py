@@ -1,11 +1,13 @@
 """The encoder that a run starts from: a new one, a published one, a file or another run's."""
 
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
 
+from tf_ssl import storage
 from tf_ssl.errors import UsageError, first_line
 from tf_ssl.methods.checkpoint_files import CheckpointFiles, numbered
 from tf_ssl.networks import catalog, encoders
@@ -44,13 +46,15 @@ def load_encoder(name: str) -> keras.Model:
     config = directory.config_of_encoder(path)
     if config and not directory.read_summary(path.parent):
         return _encoder_so_far(path.parent, config)
+    with storage.reading(path):
+        zipfile.ZipFile(path).close()  # Keras calls a truncated archive a missing file
     try:
         model = keras.saving.load_model(path, compile=False, safe_mode=True)
         shape = encoders.declared_shape(model) or (None, None, 3)
         if shape[0] != shape[1] or shape[2] != 3:
             raise ValueError(f"it takes images of shape {shape}, not square RGB ones")
         model = encoders.as_encoder(model, shape)
-    except Exception as error:  # a damaged archive can fail anywhere in Keras
+    except Exception as error:  # Keras raises many kinds for a model that it cannot build
         cause = first_line(error)
         raise UsageError(
             f"Cannot use {name} as the encoder: {cause}. Give a .keras image model made of stock "

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from tf_ssl.data.listing import names_text
 from tf_ssl.evaluation.features import Frozen
 from tf_ssl.methods import workers
 from tf_ssl.methods.checkpointing import Checkpointing
@@ -20,14 +21,15 @@ from tf_ssl.runs import (
     reporting,
     request,
     starts,
+    taught,
 )
 from tf_ssl.runs.evaluations import Evaluations
 from tf_ssl.runs.length import Length, choose_length
 from tf_ssl.runs.log import MetricsLog
-from tf_ssl.runs.messages import duration_text, names_text, say
+from tf_ssl.runs.messages import duration_text, say
 from tf_ssl.runs.plan import Plan
 from tf_ssl.runs.progress import Progress
-from tf_ssl.runs.taught import record_taught, taught_to
+from tf_ssl.runs.taught import taught_to
 
 _FEWEST_SHOWN = 150
 _FOR_LESS_MEMORY = (
@@ -97,7 +99,7 @@ def _train(plan: Plan, began: float) -> dict[str, Any]:
         "resumed_from_step": resumed_from_step,
         "diverged_at_step": progress.first_bad_step if diverged else None,
         "images_per_second": values["batch_size"] / timer.seconds_per_step,
-        "copies_of_training_images": plan.job.parts.copies,
+        "copies_of_training_images": len(plan.job.parts.copies),
         "in_groups_of_training_images": plan.job.parts.related,
         "scored_on": plan.job.scored_on,
         **judge.conclude(),
@@ -127,8 +129,11 @@ def _write_what_is_missing(plan: Plan, length: Length) -> None:
         requested, names = request.absolute(plan.request.given), plan.inputs.data.class_names
         directory.write_config(plan.run_dir, request.absolute(settings), requested, names)
     inputs.record(plan.inputs, plan.job.train.rows, plan.request)
-    own = plan.job.train[: None if ENTRIES[plan.values["method"]].needs_labels else 0]
-    record_taught(taught_to(plan.values["encoder"]), own.digests, plan.run_dir)
+    record = taught_to(plan.values["encoder"])
+    taught.write(record, plan.run_dir / directory.START_TRAINED_ON)
+    if ENTRIES[plan.values["method"]].needs_labels:
+        record |= plan.job.parts.record(plan.job.train)
+    taught.write(record, plan.run_dir / directory.TRAINED_ON)
     start = plan.run_dir / directory.START_ENCODER
     if catalog.has_weights(plan.values["encoder"]) and not start.exists():
         export.save_whole(starts.load_encoder(plan.values["encoder"]), start)

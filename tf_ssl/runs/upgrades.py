@@ -1,13 +1,13 @@
-"""Brings what an earlier release stored into today's form, in memory. The files stay as they are."""
+"""Brings what an earlier release stored into today's form. The files stay as they are."""
 
 from collections.abc import Mapping
 from typing import Any
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # For each format version, the settings that came with it, and the value of each that gives what
 # earlier runs did. That is often not today's default.
-_ADDED: dict[int, dict[str, Any]] = {}
+_ADDED: dict[int, dict[str, Any]] = {2: {"pixel_rule": 1}}
 
 
 def upgraded(settings: Mapping[str, Any], format_version: int) -> dict[str, Any]:

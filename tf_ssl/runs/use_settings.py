@@ -35,5 +35,5 @@ def check_support(values: Mapping[str, Any]) -> None:
 
 def check_transfer(run: Run, values: Mapping[str, Any], read: Collection[str]) -> None:
     """Refuses the flags of predict or export that are not `read` for a transfer."""
-    for name in set(values) - {"run_dir", "output", *read}:
+    for name in set(values) - {"run_dir", "output", "overwrite", *read}:
         raise UsageError(f"{run.path} holds a {run.config['method']} model. Leave out --{name}.")

@@ -4,11 +4,12 @@ import dataclasses
 
 from tf_ssl.data.settings import DIGITS
 from tf_ssl.methods.table import METHODS
+from tf_ssl.outputs import OverwriteSettings
 from tf_ssl.settings import Settings, setting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TuneSettings(Settings):
+class TuneSettings(OverwriteSettings):
     """The search."""
 
     data: str = setting("Your images, with labels or without, as for tf_ssl.train.", DIGITS)

@@ -1,7 +1,6 @@
 """Exports a model, and hands the file over only if it behaves as the Keras model does."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
@@ -9,13 +8,16 @@ import numpy as np
 from PIL import Image
 from sklearn.preprocessing import normalize
 
+from tf_ssl.data import leaks
+from tf_ssl.data.groups import Groups
 from tf_ssl.data.image_set import ImageSet
 from tf_ssl.data.listing import Source
-from tf_ssl.errors import UsageError
+from tf_ssl.errors import UsageError, full_disk_explained
 from tf_ssl.evaluation.features import Frozen
 from tf_ssl.methods.processor import never_alone
-from tf_ssl.runs import export, finished, prediction
-from tf_ssl.shipping import formats, marks
+from tf_ssl.outputs import Output
+from tf_ssl.runs import export, finished, prediction, taught
+from tf_ssl.shipping import formats
 from tf_ssl.version import VERSION
 
 _CALIBRATED, _CHECKED, _CHECKED_IN_INT8, _BATCH = 200, 64, 2000, 16
@@ -33,7 +35,7 @@ def write(
     run: finished.Run,
     kept: finished.Kept | None,
     format: str,
-    path: Path,
+    output: Output,
     source: Source | None = None,
     int8: bool = False,
     cache: Mapping[str, Any] | None = None,
@@ -53,7 +55,7 @@ def write(
     expected = outputs(
         lambda pixels: keras.tree.flatten(model.predict_on_batch(np.float32(pixels)))[-1]
     )
-    with marks.drafted(path) as draft:
+    with full_disk_explained(output.path), output.writing() as draft:
         actual = outputs(formats.WRITERS[format](model, about, draft, samples.calibration))
         finding = (
             _judge_int8(actual, expected, samples.labels)
@@ -69,7 +71,8 @@ def _about(run: finished.Run, kept: finished.Kept | None) -> dict[str, Any]:
     rule = {name: values[name] for name in finished.INPUT_SETTINGS if name != "padding"}
     rule["pixels"] = (
         "float32 RGB in 0-255, [B, image_size, image_size, 3]. Turn the image upright, lay it on "
-        "white, take centre_crop of its middle square, and resize that with antialiased bicubic."
+        "white (with pixel_rule 2, on gray 128 if over a quarter of its opacity is 224 or more), "
+        "take centre_crop of its middle square, and resize that with antialiased bicubic."
     )
     about = {"tf_ssl": VERSION, "input": rule, "output": "embedding"}
     if kept:
@@ -96,9 +99,11 @@ def _samples(
         return frozen(images).round().astype(np.uint8)
 
     names = kept.card.class_names if kept and not kept.card.is_multi_label else []
-    splits = [*filter(None, prediction.decode(source, rule, cache, names).splits.values())]
-    images, taught = splits[-1], np.load(kept.trained_on_file) if kept else []
-    is_new = ~np.isin(images.digests, taught)
+    splits = [*filter(None, prediction.decode(source, rule, cache, names, True).splits.values())]
+    images = splits[-1]
+    before = taught.read(kept.trained_on_file) if kept and int8 else leaks.NOTHING
+    groups = Groups(before.group_by or "none", names, lenient=True)
+    is_new = ~leaks.find(images, groups, before=before).any
     images = (images[is_new] or images).sample(_CHECKED_IN_INT8 if int8 else _CHECKED, seed=0)
     calibration = resized(splits[0].sample(_CALIBRATED, seed=1)) if int8 else None
     return _Samples(

@@ -3,17 +3,21 @@
 import contextlib
 import io
 import json
-import tempfile
+import logging
+import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.lite.python.convert_phase import ConverterError
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
+from tf_ssl import storage
+from tf_ssl.errors import UsageError
 from tf_ssl.runs import export
 from tf_ssl.shipping.marks import METADATA, mark
 
@@ -33,18 +37,21 @@ def litert(
     """With `calibration` images, weights and activations are int8; input and output stay float."""
     from ai_edge_litert.interpreter import Interpreter
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    with storage.scratch(path.parent) as folder, contextlib.redirect_stdout(io.StringIO()):
         archive = keras.export.ExportArchive()
         archive.track(model)
         archive.add_endpoint("serving_default", *_function(model, about))
-        archive.write_out(folder, verbose=False)
-        converter = tf.lite.TFLiteConverter.from_saved_model(folder)
+        archive.write_out(str(folder), verbose=False)
+        converter = tf.lite.TFLiteConverter.from_saved_model(str(folder))
         if calibration is not None:
             converter.optimizations = [tf.lite.Optimize.DEFAULT]
             converter.representative_dataset = lambda: (
                 [np.array([x], np.float32)] for x in calibration
             )
-        path.write_bytes(converter.convert())
+        try:
+            path.write_bytes(converter.convert())
+        except ConverterError as error:
+            raise _cannot_express("LiteRT", re.findall(r"'tf\.(\w+)' op", str(error))) from error
     # LiteRT's own convention for labels and other files: a zip archive after the model.
     with zipfile.ZipFile(path, "a") as extras:
         extras.writestr(METADATA, json.dumps(about, indent=2))
@@ -55,8 +62,12 @@ def litert(
 def onnx(model: keras.Model, about: Mapping[str, Any], path: Path, _: None) -> Runner:
     import onnxruntime
     import tf2onnx
+    from onnx import defs
+    from tf2onnx.handler import tf_op
 
     tf.get_logger().setLevel("ERROR")  # tf2onnx uses deprecated functions
+    logging.getLogger("tf2onnx").setLevel("CRITICAL")  # what it cannot convert is named below
+    tf_op("Erfc")(_Erfc)
     function, signature = _function(model, about)
     # Frozen first, since tf2onnx would make a captured constant into a second input.
     frozen = convert_variables_to_constants_v2(function.get_concrete_function(*signature))
@@ -68,6 +79,8 @@ def onnx(model: keras.Model, about: Mapping[str, Any], path: Path, _: None) -> R
         tensors_to_rename=names,
         opset=17,
     )
+    if unknown := [node.op_type for node in graph.graph.node if not defs.has(node.op_type)]:
+        raise _cannot_express("ONNX", unknown)
     graph.metadata_props.add(key=METADATA, value=json.dumps(about))
     path.write_bytes(graph.SerializeToString())
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -79,6 +92,25 @@ WRITERS: dict[str, Callable[..., Runner]] = {
     "litert": litert,
     "onnx": onnx,
 }
+
+
+class _Erfc:
+    """Teaches tf2onnx `erfc(x) = 1 - erf(x)`, on which TensorFlow's GELU rests."""
+
+    @classmethod
+    def version_9(cls, graph: Any, node: Any, **_: Any) -> None:
+        one = graph.make_const(f"{node.name}_one", np.ones((), np.float32))
+        erf = graph.make_node("Erf", node.input[:1])
+        node.type = "Sub"
+        graph.replace_inputs(node, [one.output[0], erf.output[0]])
+
+
+def _cannot_express(format: str, operations: Iterable[str]) -> UsageError:
+    names = ", ".join(sorted(set(operations))) or "one of its layers"
+    return UsageError(
+        f"{format} has no form for what this encoder computes: {names}. Export it with "
+        "--format=saved_model."
+    )
 
 
 def _function(model: keras.Model, about: Mapping[str, Any]) -> tuple[Any, list[tf.TensorSpec]]:

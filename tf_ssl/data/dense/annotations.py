@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tf_ssl.data import catalogs, decoding, sources
+from tf_ssl.data import catalogs, decoding, files, sources
 from tf_ssl.data.decoding import UnreadableImage
 from tf_ssl.data.dense import pairing
 from tf_ssl.data.dense.examples import AnnotatedSet, Examples, Seen
@@ -17,6 +17,7 @@ from tf_ssl.data.dense.maps import Depths, Masks
 from tf_ssl.data.dense.objects import Objects
 from tf_ssl.data.dense.settings import AnnotationSettings
 from tf_ssl.data.dense.turning import turned_size
+from tf_ssl.data.layout import Listing
 from tf_ssl.data.listing import Source, Split, digest
 from tf_ssl.data.store import POOL
 from tf_ssl.errors import UsageError
@@ -26,7 +27,11 @@ _KINDS: dict[str, Any] = {"segmentation": Masks, "detection": Objects, "depth": 
 
 def open_source(name: str, task: str, values: Mapping[str, Any]) -> Source:
     if not name.startswith(catalogs.TFDS_PREFIX):
-        return pairing.open_folder(name, task, AnnotationSettings.pick(values).trainval)
+        if not files.is_folder(root := sources.path_of(name)):
+            raise UsageError(f"{name} is no folder. Give the one with images and annotations.")
+        return pairing.list_splits(
+            name, Listing.of(root), task, AnnotationSettings.pick(values).trainval
+        )
     if task == "depth" and (source := catalogs.open_tfds(name)).splits["train"].annotation:
         return source
     raise UsageError(f"Of TFDS, only depth maps are read, as in nyu_depth_v2. Received: {name}.")
@@ -61,6 +66,8 @@ def annotate(data: sources.Decoded, task: str, values: Mapping[str, Any]) -> sou
         examples = Examples(images.store, kind, partial(reader.upright, frame), seen)
         kept = np.array(list(seen), int)
         splits[name] = AnnotatedSet(images.store, kept, np.zeros_like(kept), examples=examples)
+    if revised := kind.revised(gists["train"]):
+        return annotate(data, task, {**values, **revised})
     known = cast(AnnotatedSet, splits["train"]).classes
     for name in [name for name in splits if name != "train" and known]:
         if known.isdisjoint(cast(AnnotatedSet, splits[name]).classes):
@@ -94,13 +101,13 @@ class _Reader:
         """A string says why the annotation cannot be used."""
         try:
             each = self.upright(usual_frame, row)
-        except UnreadableImage as error:
+        except (UnreadableImage, OSError) as error:
             return str(error)
         return Seen(each.size, self._kind.gist(each), digest(each.content()), each.flaws)
 
     def evidence(self, row: int) -> tuple[str, ...]:
         """Returns the frames that fit, if EXIF turns the image and not its annotation."""
-        with contextlib.suppress(UnreadableImage):
+        with contextlib.suppress(UnreadableImage, OSError):
             if self._geometry(row)[1] != 1:
                 annotation, frames = self._read(row)
                 return () if annotation.is_upright else frames
@@ -109,8 +116,9 @@ class _Reader:
     def _read(self, row: int) -> tuple[Any, tuple[str, ...]]:
         if (listed := self.listed(row)).source is None:
             raise UnreadableImage(listed.trouble)
-        annotation, (stored, orientation) = self._kind.read(listed.source), self._geometry(row)
-        sizes = {"upright": turned_size(stored, orientation)}
+        stored, orientation = self._geometry(row)
+        sizes = {"upright": (upright := turned_size(stored, orientation))}
+        annotation = self._kind.checked(listed.source(upright), upright)
         if orientation != 1 and not annotation.is_upright:
             sizes["stored"] = stored
         if frames := tuple(name for name, size in sizes.items() if annotation.size in (None, size)):

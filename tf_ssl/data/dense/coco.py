@@ -1,10 +1,11 @@
-"""Reads boxes in COCO's JSON format."""
+"""Reads boxes and outlines in COCO's JSON format."""
 
 import collections
 import json
 from pathlib import Path
 from typing import Any
 
+from tf_ssl.data import files
 from tf_ssl.data.dense.objects import CROWD, Box, Boxes
 from tf_ssl.errors import UsageError
 
@@ -12,18 +13,19 @@ from tf_ssl.errors import UsageError
 def read(path: Path) -> list[tuple[str, Boxes]]:
     """Returns each image's `file_name` and boxes; or nothing, if the file is other JSON."""
     try:
-        content = json.loads(path.read_bytes()) if path.is_file() else None
+        content = json.loads(files.read_bytes(path)) if files.is_file(path) else None
         if not (isinstance(content, dict) and {"images", "annotations"} <= set(content)):
             return []
         names = {each["id"]: str(each["name"]) for each in content["categories"]}
         boxes = collections.defaultdict(list)
         for each in content["annotations"]:
             boxes[each["image_id"]].append(_box(each, names))
+        classes = [name for _, name in sorted(names.items())]
         numbers = [each["id"] for each in content["images"]]
         if len(set(numbers)) < len(numbers) or set(boxes) - set(numbers):
             raise ValueError("every annotation needs exactly one image with its image_id")
         return [
-            (str(each["file_name"]), Boxes.of(boxes[each["id"]], _size(each)))
+            (str(each["file_name"]), Boxes.of(boxes[each["id"]], _size(each), classes))
             for each in content["images"]
         ]
     except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
@@ -34,7 +36,7 @@ def read(path: Path) -> list[tuple[str, Boxes]]:
 def _box(annotation: dict[str, Any], names: dict[Any, str]) -> Box:
     left, top, width, height = map(float, annotation.get("bbox") or (0, 0, 0, 0))
     name, kind = names.get(annotation["category_id"], ""), CROWD * (annotation.get("iscrowd") == 1)
-    return Box((left, top, left + width, top + height), name, kind)
+    return Box((left, top, left + width, top + height), name, kind, annotation.get("segmentation"))
 
 
 def _size(image: dict[str, Any]) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """Boxes around objects, and Pascal VOC's files of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -22,6 +22,7 @@ class Box(NamedTuple):
     corners: tuple[float, ...]  # the left, top, right and bottom edge, in pixels from 0
     name: str
     kind: int = PLAIN
+    outline: Any = None  # COCO's `segmentation`: polygons, or a run-length code
 
 
 class Boxes(NamedTuple):
@@ -31,9 +32,10 @@ class Boxes(NamedTuple):
     size: Size | None  # of the image, if the file says
     flaws: tuple[str, ...] = ()  # boxes that were left out
     is_upright: bool = False
+    class_names: Sequence[str] = ()  # of the whole set, if it lists them
 
     @classmethod
-    def of(cls, found: Iterable[Box], size: Size) -> Self:
+    def of(cls, found: Iterable[Box], size: Size, class_names: Sequence[str] = ()) -> Self:
         boxes, flaws = [], []
         for box in found:
             left, top, right, bottom = box.corners
@@ -43,7 +45,11 @@ class Boxes(NamedTuple):
                 flaws.append(f"an empty or inverted box of {box.name!r}")
             else:
                 boxes.append(box)
-        return cls(boxes, size if all(size) else None, tuple(flaws))
+        return cls(boxes, size if all(size) else None, tuple(flaws), class_names=class_names)
+
+    def at(self, upright: Size) -> Self:
+        """Gives boxes that have been read the form of a reader, which is told the image's size."""
+        return self
 
     def turned(self, orientation: int, upright: Size) -> Self:
         """Also cuts the boxes to the image."""
@@ -57,7 +63,9 @@ class Boxes(NamedTuple):
         return self._replace(boxes=boxes, size=upright, flaws=tuple(flaws))
 
     def content(self) -> bytes:
-        return ascii(self.boxes).encode()
+        """Stored runs hold a digest of this text."""
+        texts = (f"Box(corners={b.corners}, name={b.name!a}, kind={b.kind})" for b in self.boxes)
+        return f"[{', '.join(texts)}]".encode()
 
 
 class Objects(Kind):
@@ -66,8 +74,8 @@ class Objects(Kind):
     def __init__(self, values: Mapping[str, Any]) -> None:
         """It has no settings."""
 
-    def read(self, source: Path | Boxes) -> Boxes:
-        return read_voc(source) if isinstance(source, Path) else source
+    def checked(self, boxes: Boxes, upright: Size) -> Boxes:
+        return boxes
 
     def gist(self, boxes: Boxes) -> list[Box]:
         return boxes.boxes
@@ -102,7 +110,7 @@ class Objects(Kind):
         return target
 
 
-def read_voc(path: Path) -> Boxes:
+def read_voc(file: Path | bytes) -> Boxes:
     """Entities are refused, and the file names inside are not read."""
 
     def number(element: Any, name: str, default: str = "nan") -> float:
@@ -117,9 +125,11 @@ def read_voc(path: Path) -> Boxes:
         return Box(corners, (element.findtext("name") or "").strip(), DIFFICULT * is_difficult)
 
     try:
-        if not path.is_file() or path.stat().st_size > _MOST_XML_BYTES:
+        if isinstance(file, Path) and file.is_file() and file.stat().st_size <= _MOST_XML_BYTES:
+            file = file.read_bytes()
+        if isinstance(file, Path) or len(file) > _MOST_XML_BYTES:
             raise ValueError(f"not a file of at most {_MOST_XML_BYTES:,} bytes")
-        root = defusedxml.ElementTree.parse(path).getroot()
+        root = defusedxml.ElementTree.fromstring(file)
         if root.tag != "annotation":
             raise ValueError("no Pascal VOC <annotation>")
         width, height = (round(number(root, f"size/{side}", "0")) for side in ("width", "height"))

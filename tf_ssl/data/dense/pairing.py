@@ -4,22 +4,30 @@ Only files that the folder's own listing holds are ever opened, whatever an anno
 """
 
 import collections
+import functools
 import posixpath
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tf_ssl.data import folders, layout
+from tf_ssl.data import files, layout
 from tf_ssl.data.decoding import UnreadableImage, has_image_suffix
-from tf_ssl.data.dense import coco, names
-from tf_ssl.data.listing import Annotation, Source, Split, file_stamp
+from tf_ssl.data.dense import coco, maps, objects, yolo
+from tf_ssl.data.dense.turning import Size
+from tf_ssl.data.layout import Listing
+from tf_ssl.data.listing import Annotation, Source, Split
 from tf_ssl.errors import UsageError
 
 _EXPECTED = {
-    "segmentation": "masks/ beside images/, or Pascal VOC's folders",
+    "segmentation": "masks/ beside images/, Pascal VOC's folders, or COCO or YOLO polygons",
     "depth": "depth/ beside images/",
-    "detection": "a Pascal VOC XML file for each image, or a COCO JSON file",
+    "detection": "a Pascal VOC XML or YOLO text file for each image, or a COCO JSON file",
+}
+_FORMS: dict[str | None, tuple[str, ...]] = {
+    "segmentation": (layout.MASK, ".txt"),
+    "depth": (layout.DEPTH,),
+    "detection": (".xml", ".txt"),
 }
 _VOC_LIST = re.compile(r"(.*)ImageSets/(Main|Segmentation)/(\w+)\.txt", re.IGNORECASE)
 _HELD_OUT, _BOTH = ("val", "test"), "trainval"
@@ -34,19 +42,22 @@ class _Pair(NamedTuple):
     exists: bool = True
 
 
-def open_folder(name: str, task: str | None, trainval: bool = False) -> Source:
+def list_splits(name: str, listing: Listing, task: str | None, trainval: bool = False) -> Source:
     """Lists the images with their annotations for `task`; or, without one, the images alone."""
-    root = Path(name).expanduser()
-    if not root.is_dir():
-        raise UsageError(f"{name} is no folder. Give the one that holds images and annotations.")
-    files = folders.files_in(root)
-    split_of, images = names.splits_of(files), names.images_among(files)
-    annotation_of = _by_name(root, files, images, task)
+    root, images = listing.root, listing.photos
+    images = [image for image in images if layout.is_in(image, layout.IMAGE)] or images
+    folders, project = layout.split_folders(listing.names, root), yolo.Project(root, listing.names)
+    split_of = {
+        file: next(filter(None, map(folders.get, file.split("/")[:-1])), None)
+        for file in listing.names
+    }
+    split_of |= project.splits_of(images)
+    annotation_of = _by_name(listing, images, task, project)
     pairs = [_Pair(image, annotation_of(image), split_of[image]) for image in images]
-    if task == "detection" and not any(pair.annotation.source for pair in pairs):
+    if task in ("detection", "segmentation") and not any(pair.annotation.source for pair in pairs):
         pairs = _from_coco(root, _coco_files(split_of), split_of, images)
     else:
-        pairs = _listed_by_voc(root, files, task, pairs)
+        pairs = _listed_by_voc(root, listing.names, task, pairs)
     if task is None:
         pairs = _held_out_by_coco(root, split_of, pairs)
 
@@ -73,46 +84,54 @@ def open_folder(name: str, task: str | None, trainval: bool = False) -> Source:
 
 
 def _by_name(
-    root: Path, files: list[str], images: list[str], task: str | None
+    listing: Listing, images: list[str], task: str | None, project: yolo.Project
 ) -> Callable[[str], Annotation]:
-    candidates = collections.defaultdict(list)
-    for file in files if task else ():
-        is_map = has_image_suffix(file) and names.is_in(file, names.ANNOTATION_FOLDERS[str(task)])
-        if file.lower().endswith(".xml") if task == "detection" else is_map:
-            candidates[names.key(file)].append(file)
-    namesakes = collections.Counter(map(names.key, images))
+    """Takes the first format of the task that the folder has."""
+    root, legend = listing.root, maps.legend_in(listing) if task == "segmentation" else None
+    readers: dict[str, Callable[[str], Callable[[Size], Any]]] = {
+        layout.MASK: lambda file: lambda _: maps.Map.read(files.fetch(root / file), legend),
+        layout.DEPTH: lambda file: lambda _: maps.Map.read(files.fetch(root / file)),
+        ".xml": lambda file: lambda _: objects.read_voc(files.fetch(root / file)),
+        ".txt": lambda file: functools.partial(project.boxes, file),
+    }
+    found = collections.defaultdict[str, dict[str | None, list[str]]](dict)
+    for file, (role, key) in listing.annotations.items():
+        form = role if has_image_suffix(file) else PurePosixPath(file).suffix.lower()
+        found[form].setdefault(key, []).append(file)
+    form = next((each for each in _FORMS.get(task, ()) if set(found[each]) - {None}), "")
+    namesakes = collections.Counter(map(layout.key, images))
 
     def annotation_of(image: str) -> Annotation:
-        key = names.key(image)
-        longer = [key + ending for ending in ("_mask", "_depth") if not namesakes[key + ending]]
-        if not (found := next(filter(None, map(candidates.get, [key, *longer])), None)):
-            return Annotation(str(root / image), None, "it has no annotation of the same name")
-        if len(found) > 1 or namesakes[key] > 1:
-            return Annotation(str(root / image), None, "two files differ only in their extension")
-        return Annotation(str(root / found[0]), root / found[0])
+        own = found[form].get(key := layout.key(image), [])
+        if len(own) > 1 or (own and namesakes[key] > 1):
+            trouble = f"it is unclear which image goes with {' and '.join(own)}"
+            return Annotation(str(root / image), None, trouble)
+        if own:
+            return Annotation(str(root / own[0]), readers[form](own[0]))
+        if form == ".txt":  # YOLO needs no file for an image without objects
+            return Annotation(str(root / image), functools.partial(project.boxes, None))
+        return Annotation(str(root / image), None, "it has no annotation of the same name")
 
     return annotation_of
 
 
 def _listed_by_voc(
-    root: Path, files: list[str], task: str | None, pairs: list[_Pair]
+    root: Path, names: list[str], task: str | None, pairs: list[_Pair]
 ) -> list[_Pair]:
     """Shares the pairs out as `ImageSets/` says. With no training list, the rest trains."""
-    lists = [match for file in files if (match := _VOC_LIST.fullmatch(file))]
+    lists = [match for file in names if (match := _VOC_LIST.fullmatch(file))]
     lists = [each for each in lists if each[3].lower() == _BOTH or layout.is_split_name(each[3])]
     own = "segmentation" if task == "segmentation" else "main"
     by_key, keys = (
-        {names.key(pair.image): pair for pair in pairs},
+        {layout.key(pair.image): pair for pair in pairs},
         collections.defaultdict[str, list[str]](list),
     )
     for each in [each for each in lists if each[2].lower() == own] or lists:
-        lines = (root / each[0]).read_text("utf-8-sig", "surrogateescape").splitlines()
+        lines = files.read_text(root / each[0]).splitlines()
         paths = (each[1] + line.strip().replace("\\", "/") for line in lines if line.strip())
-        listed = [names.key(path if has_image_suffix(path) else f"{path}.jpg") for path in paths]
+        listed = [layout.key(path if has_image_suffix(path) else f"{path}.jpg") for path in paths]
         if listed and by_key.keys().isdisjoint(listed):
-            raise UsageError(
-                f"{root / each[0]} names none of the images. Give it one name a line, in UTF-8."
-            )
+            raise UsageError(f"{root / each[0]} names none of the images. Give it one name a line.")
         keys[layout.split_in(each[3]) or _BOTH] += listed
     if not keys:
         return pairs
@@ -142,7 +161,7 @@ def _coco_files(split_of: SplitOf) -> SplitOf:
 
 
 def _is_surely_coco(file: str) -> bool:
-    return PurePosixPath(file).name.startswith(names.COCO_PREFIX)
+    return PurePosixPath(file).name.startswith("instances")
 
 
 def _held_out_by_coco(root: Path, split_of: SplitOf, pairs: list[_Pair]) -> list[_Pair]:
@@ -177,7 +196,7 @@ def _from_coco(root: Path, files: SplitOf, split_of: SplitOf, images: list[str])
             found = [each for each in found if f"/{each}".endswith(f"/{path}")] or found
             found = _nearest([each for each in found if split_of[each] == split] or found, file)
             if len(found) == 1:
-                annotation = Annotation(f"{root / file}: {listed}", boxes)
+                annotation = Annotation(f"{root / file}: {listed}", boxes.at)
                 pairs.append(_Pair(found[0], annotation, split or split_of[found[0]]))
             else:
                 pairs.append(_absent(listed)._replace(split=split))
@@ -199,15 +218,15 @@ def _absent(name: str) -> _Pair:
 
 
 def _split(root: Path, name: str, pairs: list[_Pair]) -> Split:
-    def fetch(i: int) -> Path:
+    def fetch(i: int) -> Path | bytes:
         if not pairs[i].exists:
             raise UnreadableImage("it is listed, and the folder has no single image of that name")
-        return root / pairs[i].image
+        return files.fetch(root / pairs[i].image)
 
-    return folders.split_of(root, [pair.image for pair in pairs], [None] * len(pairs))._replace(
+    return files.split_of(root, [pair.image for pair in pairs], [None] * len(pairs))._replace(
         origin=f"{root.resolve()}#{name}",
         fetch=fetch,
-        stamp=lambda i: file_stamp(root / pairs[i].image) if pairs[i].exists else (),
+        stamp=lambda i: files.stamp(root / pairs[i].image) if pairs[i].exists else (),
         home=lambda i: (pairs[i].image, str(root.resolve())),
         annotation=lambda i: pairs[i].annotation,
     )

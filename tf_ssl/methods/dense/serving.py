@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ssl.data import in_graph
-from tf_ssl.data.settings import Range
+from tf_ssl.data.settings import PixelRule
 from tf_ssl.methods import serving
 from tf_ssl.methods.dense.task import Task
 from tf_ssl.methods.processor import never_alone
@@ -24,7 +24,7 @@ def answerer(model: Task) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
     return answer
 
 
-def export(model: Task, path: Path, integer_range: Range) -> None:
+def export(model: Task, path: Path, rule: PixelRule) -> None:
     def serving_default(images: tf.Tensor) -> serving.Outputs:
         answers = _answers(model, images)
         if "classes" in answers:
@@ -35,9 +35,7 @@ def export(model: Task, path: Path, integer_range: Range) -> None:
         """The files of one call have one size."""
         one = tf.TensorSpec((None, None, 3), tf.uint8)
         return serving_default(
-            tf.map_fn(
-                lambda file: in_graph.decode(file, integer_range), encoded, fn_output_signature=one
-            )
+            tf.map_fn(lambda file: in_graph.decode(file, rule), encoded, fn_output_signature=one)
         )
 
     serving.save(model, [(serving_default, serving.IMAGES), (from_bytes, serving.FILES)], path)

@@ -9,9 +9,8 @@ import numpy as np
 from sklearn.cluster import KMeans
 
 from tf_ssl.augment.windows import Windows
-from tf_ssl.data import splits
+from tf_ssl.data import layout, splits
 from tf_ssl.data.dense.examples import AnnotatedSet
-from tf_ssl.data.dense.names import not_groups
 from tf_ssl.data.dense.objects import PLAIN
 from tf_ssl.data.groups import ALONE, Groups
 from tf_ssl.data.sources import Decoded
@@ -41,6 +40,7 @@ class Dense:
             raise UsageError("No held-out image has a box. Raise --held_out, or add a val/ folder.")
         self.scored_on = parts.describe_scored(len(self.scored))
         self._class_names = data.class_names
+        self.settled |= self.train.examples.kind.settled
         if values["method"] == "detection":
             self.settled["anchors"] = values.get("anchors") or _anchors(self.train, values)
 
@@ -66,14 +66,14 @@ def _partition(data: Decoded, values: Values) -> splits.Parts:
     """Holds out whole groups, but none without which a class could not be learned."""
     paths = [name for images in data.splits.values() for name in images.names]
     classes = {name for name in data.class_names if not name.isdecimal()}  # 7/ may be a patient
-    groups, notes = Groups(values["group_by"], (), not_groups(paths) | classes), []
+    groups, notes = Groups(values["group_by"], (), _not_groups(paths) | classes), []
     images = cast(AnnotatedSet, data.splits["train"])
     group_of = groups.of(images)
     count = len(np.unique(group_of))
     holds_out = "val" not in data.splits and (values["keep_best"] or "test" not in data.splits)
     needed = _sole_holders(images, group_of) if holds_out and count > 1 else []
     if groups.is_guess and 2 * len(needed) > count:
-        groups, needed = Groups("none", ()), []
+        groups, needed = Groups("none"), []
         notes.append(
             "Most subfolders have a class of their own, so they are not taken for groups. If they "
             "are, as with videos or patients, give --group_by=folder."
@@ -84,9 +84,16 @@ def _partition(data: Decoded, values: Values) -> splits.Parts:
         values["split_seed"],
         groups,
         needs_validation=values["keep_best"],
-        taught=images.digests[np.isin(group_of, needed if len(needed) < count else [])],
+        fixed=np.isin(group_of, needed if len(needed) < count else []),
     )
     return parts._replace(notes=notes + parts.notes)
+
+
+def _not_groups(paths: list[str]) -> set[str]:
+    """Returns the folders that say nothing of which images belong together."""
+    every = [set(path.split("/")[:-1]) for path in paths]
+    roles = {each for each in set().union(*every) if not layout.parse(each)[1]}
+    return roles | set(layout.split_folders(paths, "The folder")) | set.intersection(*every)
 
 
 def _sole_holders(images: AnnotatedSet, group_of: np.ndarray) -> list[int]:

@@ -58,7 +58,8 @@ class DenseJudge:
         self.best.restore()
         self._after = after = self._score(self._scored)
         # Any training beats a new head, so the verdict also asks for more than a fixed guess.
-        blind = [self._score(self._scored, guess).scores for guess in self._blind_guesses()]
+        guesses = [*self._blind_guesses(self._train), *self._commonest_scored_class()]
+        blind = [self._score(self._scored, guess).scores for guess in guesses]
         metric, score = next(iter(after.scores.values.items()))
         return {
             "task": self._values["method"],
@@ -67,7 +68,7 @@ class DenseJudge:
             "before": self._start.scores.values,
             "after": after.scores.values,
             "blind": blind[0].values if blind else None,
-            "verdict": verdict(after.scores, [self._start.scores, *blind]),
+            "verdict": verdict(after.scores, [self._start.scores], blind),
             "weights_of_step": self.best.step,
             "by_class": dict(zip(self._class_names, after.by_class, strict=True)),
         }
@@ -95,11 +96,11 @@ class DenseJudge:
         ]
         return _Result(Scores(metric.scores(), np.array(per_image)), metric.by_class())
 
-    def _blind_guesses(self) -> list[Callable[..., dense.Answer]]:
+    def _blind_guesses(self, images: AnnotatedSet) -> list[Callable[..., dense.Answer]]:
         """Returns the training images' commonest class or mean depth at each place; boxes none."""
         if (task := self._values["method"]) == "detection":
             return []
-        rows, truth = self._train.sample(_BLIND_IMAGES, 0).rows.tolist(), self._train.examples.truth
+        rows, truth = images.sample(_BLIND_IMAGES, 0).rows.tolist(), images.examples.truth
         stack = np.stack([maps.resized(truth(row), _BLIND_SIZE) for row in rows])
         if task == "depth":
             mean = np.ma.masked_equal(stack, 0).mean(axis=0).filled(self._facts["typical_depth"])
@@ -107,6 +108,17 @@ class DenseJudge:
         votes = [(stack == i).sum(axis=0) for i in range(len(self._class_names))]
         commonest = np.array(self._facts["mask_values"], np.int32)[np.argmax(votes, axis=0)]
         return [lambda size: {"mask": maps.resized(commonest, size)}]
+
+    def _commonest_scored_class(self) -> list[Callable[..., dense.Answer]]:
+        """The scored images may lack the class that the training images would guess."""
+        if self._values["method"] != "segmentation":
+            return []
+        rows = self._scored.sample(_BLIND_IMAGES, 0).rows.tolist()
+        stack = np.stack(
+            [maps.resized(self._scored.examples.truth(row), _BLIND_SIZE) for row in rows]
+        )
+        value = self._facts["mask_values"][np.bincount(stack[stack >= 0], minlength=1).argmax()]
+        return [lambda size: {"mask": np.full(size[::-1], value)}]
 
     def _draw(self, row: int) -> np.ndarray:
         """Returns the image, the truth and the prediction."""
