@@ -19,9 +19,9 @@ from PIL import Image
 from sides import launch, plain_folder
 from sides.launch import Values
 
-from tf_ssl import command_line
 from tf_ssl.augment.settings import WHOLE_IMAGE
-from tf_ssl.runs import settings
+from tf_ssl.cli import command_line
+from tf_ssl.runs import config as configs
 
 FLAGS = Path(__file__).resolve().parents[1] / "flags"
 PHOTOS = "byol_resnet18_photos"
@@ -50,8 +50,8 @@ def large_photos(data: Path, folder: Path, count: int = 1024) -> Path:
 
 def values_of(case: str, options: argparse.Namespace) -> Values:
     flags = [f"--flagfile={FLAGS / 'byol_benchmark.cfg'}"]
-    values = command_line.parse(flags, settings.all_groups(), "") | CASES[case]
-    values = settings.without_overridden(values, typed=CASES[case])
+    values = command_line.parse(flags, configs.all_groups(), "") | CASES[case]
+    values = configs.without_overridden(values, typed=CASES[case])
     data = large_photos(options.data, options.out / "photos") if case == PHOTOS else options.data
     batch_size = options.batch_size or values["batch_size"]
     return values | {"data": str(data), "precision": options.precision, "batch_size": batch_size}

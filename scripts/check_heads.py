@@ -11,27 +11,27 @@ from pathlib import Path
 from tf_ssl.augment import transform_sets
 from tf_ssl.data import class_splits, sources
 from tf_ssl.data.sampling import Episode
+from tf_ssl.data.spec import ReadingSettings
 from tf_ssl.evaluation import episodes
-from tf_ssl.methods.support import Learner
-from tf_ssl.protocols.backbone import Backbone
-from tf_ssl.runs import finished, prediction
+from tf_ssl.evaluation.solvers import FewShotHead
+from tf_ssl.runs import finished
+from tf_ssl.workflows.candidates import FrozenEncoder
 
 _EPISODE, _EPISODES = Episode(ways=5, shots=5, queries=15), 500
 _ROTATIONS = transform_sets.members("rotation")
 HEADS = {
-    f"{solver}{words}": Learner(solver, _ROTATIONS[:count])
+    f"{solver}{words}": FewShotHead(solver, _ROTATIONS[:count])
     for solver in ("svm", "ridge")
     for words, count in (("", 1), (" with SLA", 4))
 }
 
 
 def scores(data: str, run_dir: str) -> list[float]:
-    run, source = finished.open_run(run_dir), sources.open_source(data)
+    run, source = finished.Run.open(run_dir), sources.open_source(data)
     names = sorted(class_splits.standard(source, "cifar_fs")["val"])
-    pooled, backbone = class_splits.pooled(source, {"all": names}), Backbone.of(run)
-    images = prediction.decode(pooled, run.config, {}, names).splits["all"]
-    turned = episodes.under_transforms(backbone.encoder, HEADS["svm with SLA"], backbone.size)
-    features = backbone.frozen(turned)(images)
+    pooled, encoder = class_splits.pooled(source, {"all": names}), FrozenEncoder.of(run)
+    images = sources.read(pooled, encoder.spec, ReadingSettings(), names).splits["all"]
+    features = episodes.under_transforms(encoder.model, HEADS["svm with SLA"], encoder.spec)(images)
     return [
         episodes.accuracies(
             features[:, : len(head.transforms)], images.labels, head, _EPISODE, _EPISODES

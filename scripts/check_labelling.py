@@ -14,7 +14,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, KFold
 
-from tf_ssl.evaluation import neighbours
+from tf_ssl.analysis import neighbours
 
 
 def load(path: Path) -> tuple[np.ndarray, np.ndarray]:

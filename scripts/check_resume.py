@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tf_ssl.methods.checkpoint_files import CheckpointFiles
+from tf_ssl.training.checkpoints import CheckpointFiles
 
 CHECKPOINT_SECONDS = 0.1  # so short that many kills fall within a write
 

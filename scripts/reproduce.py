@@ -16,10 +16,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf_ssl import command_line
 from tf_ssl.augment.settings import ViewSettings
 from tf_ssl.augment.transform_sets import SETS
-from tf_ssl.runs import commands, settings
+from tf_ssl.cli import command_line
+from tf_ssl.core.settings import as_flags
+from tf_ssl.runs import config as configs
 
 FLAGS = Path(__file__).resolve().parents[1] / "flags"
 REDUCED = {
@@ -146,8 +147,8 @@ TABLES = {
     "policy": Table(
         "",  # give --recipe, a file that tf_ssl.tune has written
         {
-            "The paper's views": _probed(vars(ViewSettings())),
-            "The default": _probed(dict.fromkeys(vars(ViewSettings()))),
+            "The paper's views": _probed(ViewSettings().as_dict()),
+            "The default": _probed(dict.fromkeys(ViewSettings().as_dict())),
             "The recipe's": _probed({}),
         },
         {},
@@ -180,18 +181,18 @@ TABLES = {
 
 
 def parse_train_flags(flags: list[str]) -> Values:
-    return command_line.parse(flags, settings.all_groups(), "")
+    return command_line.parse(flags, configs.all_groups(), "")
 
 
 def train_flags(base: Values, changes: Values, seed: int) -> tuple[str, ...]:
     """Returns a run's flags in a fixed form, without those that its method does not read."""
     values: Values = {"method": "byol", "transforms": "rotation", "seed": seed, "split_seed": seed}
     values = {k: v for k, v in (values | base | changes).items() if v is not None}
-    for length in set(settings.LENGTHS) & set(values):
+    for length in set(configs.LENGTHS) & set(values):
         values[length] *= values.get("times", 1)
-    values = settings.without_overridden(values, typed=changes)
-    read = sorted(set(values) & settings.names_read_by(values["method"]))
-    return tuple(commands.as_flags({name: values[name] for name in read}))
+    values = configs.without_overridden(values, typed=changes)
+    read = sorted(set(values) & configs.names_read_by(values["method"]))
+    return tuple(as_flags({name: values[name] for name in read}))
 
 
 def kept(out: Path, flags: tuple[str, ...]) -> Path:
@@ -224,7 +225,7 @@ def read(path: Path) -> Values:
 def scores(cell: Cell, folders: list[Path], out: Path, base: Values) -> list[float]:
     if not (cell.evaluate or cell.ensemble):
         return [read(folder / "summary.json")["after"][cell.score] for folder in folders]
-    scored = commands.as_flags(
+    scored = as_flags(
         {k: base[k] for k in ("data", "class_split") if base.get(k, "auto") != "auto"}
     )
     groups = [folders] if cell.ensemble else [[folder] for folder in folders]
@@ -266,8 +267,8 @@ def main(arguments: list[str]) -> int:
         parser.error(f"{options.table} needs --recipe")
     base = parse_train_flags([f"--flagfile={options.recipe or FLAGS / recipe}"])
     for changes in (table.reduced if options.reduced else {}, parse_train_flags(table_flags)):
-        base = settings.without_overridden(base | changes, typed=changes)
-    if not set(base) & set(settings.LENGTHS):
+        base = configs.without_overridden(base | changes, typed=changes)
+    if not set(base) & set(configs.LENGTHS):
         parser.error("the recipe has no length: give one, as in `-- --steps=3000`")
     base["data"] = options.data
 

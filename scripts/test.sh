@@ -5,4 +5,6 @@ cd "$(dirname "$0")/.."
 VENV="${VENV:-.venv}"
 [ -x "$VENV/bin/python" ] || python3 -m venv "$VENV"
 "$VENV/bin/python" -m pip install --quiet --editable ".[dev]"
+# The tests' models are tiny, so more threads would only wait for each other.
+export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1
 exec "$VENV/bin/python" -m pytest -n 2 --dist=loadfile "$@"

@@ -54,12 +54,12 @@ def ours(options: argparse.Namespace, minutes: float) -> launch.Values:
         began = time.monotonic()
         subprocess.run(command, check=True, stdout=sys.stderr)
         row: launch.Values = {"side": "tf_ssl", "minutes": (time.monotonic() - began) / 60}
-        run = finished.open_run(Path(folder, "run"))
+        run = finished.Run.open(Path(folder, "run"))
         encoder, arrays = keras.saving.load_model(run.encoder_file), {}
     for split in ("train", "test"):
         images, arrays[f"{split}_labels"] = plain_folder.read(options.data / split)
         arrays[split] = encoder.predict(images, batch_size=250, verbose=0)
-    row |= {"encoder": run.config["encoder"], "images_per_second": run.summary["images_per_second"]}
+    row |= {"encoder": run.config.encoder, "images_per_second": run.summary["images_per_second"]}
     return row | {"knn": knn(arrays)}
 
 

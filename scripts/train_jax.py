@@ -7,7 +7,6 @@ The result is one JSON object: kNN accuracy at the last step, or the accuracy of
 Run it again to resume.
 """
 
-import dataclasses
 import json
 import math
 import sys
@@ -22,19 +21,19 @@ import jax
 import numpy as np
 from sides import plain_folder
 
-from tf_ssl import TargetEMA, command_line, storage
+from tf_ssl import TargetEMA
+from tf_ssl.cli import command_line
+from tf_ssl.core import storage
+from tf_ssl.core.errors import UsageError
+from tf_ssl.core.settings import Settings, as_flags, setting
 from tf_ssl.data import sampling
-from tf_ssl.errors import UsageError
 from tf_ssl.evaluation import probes
-from tf_ssl.methods.table import METHODS
 from tf_ssl.networks.precision import computing_in
-from tf_ssl.runs import commands, settings
-from tf_ssl.settings import Settings, setting
+from tf_ssl.runs import config as configs
 
 Split = tuple[np.ndarray, np.ndarray]  # images, labels
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class CallSettings(Settings):
     """This call."""
 
@@ -46,9 +45,9 @@ class Scorer:
         def infer(trainable: list[Any], others: list[Any], images: Any) -> Any:
             with jax_step.holding(model, trainable, others):
                 pixels = model.pixels(images)
-                return model.infer_all(pixels) if model.needs_labels else model.encoder(pixels)
+                return model.infer_all(pixels) if model.label_count else model.encoder(pixels)
 
-        self._infer, self._has_heads = jax.jit(infer), model.needs_labels
+        self._infer, self._has_heads = jax.jit(infer), model.label_count
 
     def __call__(self, state: jax_step.State, scored: Split, bank: Split) -> dict[str, float]:
         def outputs(images: np.ndarray) -> Any:
@@ -79,48 +78,49 @@ def load(path: Path, progress: dict[str, Any], states: Any) -> tuple[dict[str, A
     return saved, jax.tree.unflatten(jax.tree.structure(states), leaves)
 
 
+@command_line.command
 def main(arguments: list[str]) -> int:
     began = time.monotonic()
-    given = command_line.parse(arguments, [CallSettings, *settings.all_groups()], __doc__)
+    given = command_line.parse(arguments, [CallSettings, *configs.all_groups()], __doc__)
     stop_after = given.pop("stop_after", CallSettings.stop_after)
-    given = settings.without_overridden(given, command_line.typed(arguments))
+    given = configs.without_overridden(given, command_line.typed(arguments))
     if not ({"data", "run_dir"} <= set(given) and {"steps", "epochs"} & set(given)):
         raise UsageError("Give --data, --run_dir, and --steps or --epochs.")
     train, test = (plain_folder.read(Path(given["data"], split)) for split in ("train", "test"))
-    values = jax_step.resolve(given, train[0].shape[1])
-    seed, size, keeps_best = values["seed"], values["batch_size"], values.get("keep_best")
+    config = jax_step.resolve(given, train[0].shape[1])
+    seed, size, keeps_best = config.seed, config.batch_size, config.keep_best
     validation = train[0][:0], train[1][:0]
-    if keeps_best or METHODS[values["method"]].needs_labels:
-        quota = np.round(values.get("held_out", 0.1) * np.bincount(train[1]))[train[1]]
+    if keeps_best or config.entry.family == "classification":
+        quota = np.round(config.held_out * np.bincount(train[1]))[train[1]]
         held = sampling.rank_in_class(train[1], np.random.default_rng(seed)) < quota
         train, validation = ((train[0][part], train[1][part]) for part in (~held, held))
-    steps = values.get("steps") or math.ceil(values["epochs"] * (len(train[1]) // size))
+    steps = config.steps or math.ceil(config.epochs * (len(train[1]) // size))
 
-    model, state = jax_step.build(values, train[1].max() + 1, steps)
+    model, state = jax_step.build(config, train[1].max() + 1, steps)
     step, score = jax_step.compile_step(model, *train), Scorer(model)
     tau, order = (
-        TargetEMA(values.get("target_decay", 1), steps).tau,
+        TargetEMA(getattr(config.method_settings, "target_decay", 1), steps).tau,
         sampling.Order(seed, len(train[1]), size),
     )
-    flags = commands.as_flags({k: v for k, v in values.items() if k not in ("data", "run_dir")})
+    flags = as_flags(config.replace(data="", run_dir="").as_dict())
     progress: dict[str, Any] = {"flags": [*sorted(flags), len(train[1])], "step": 0, "seconds": 0}
     best = jax.device_get(state) if keeps_best else None
-    (path := Path(values["run_dir"], "state.npz")).parent.mkdir(parents=True, exist_ok=True)
+    (path := Path(config.run_dir, "state.npz")).parent.mkdir(parents=True, exist_ok=True)
     if path.exists():
         progress, (state, best) = load(path, progress, (state, best))
 
     earlier_seconds, saved_at = progress["seconds"], time.monotonic()
-    with computing_in(values["precision"], model):
+    with computing_in(config.precision, model):
         for number in range(progress["step"], steps):
             state, loss = step(state, order.rows(number), number, tau(number))
             progress["step"], now = number + 1, time.monotonic()
             is_last, is_late = number + 1 == steps, now - began > stop_after
-            if is_last or (number + 1) % max(steps // values["evaluations"], 1) == 0:
+            if is_last or (number + 1) % max(steps // config.evaluations, 1) == 0:
                 scores = score(state, validation, train) if keeps_best else {}
                 if scores and max(scores.values()) >= progress.get("best", 0):
                     progress["best"], best = max(scores.values()), jax.tree.map(np.array, state)
                 print(f"step {number + 1}/{steps}, loss {loss:.3f} {scores}", file=sys.stderr)
-            if is_last or is_late or now - saved_at > values["checkpoint_seconds"]:
+            if is_last or is_late or now - saved_at > config.checkpoint_seconds:
                 jax.block_until_ready(state)
                 progress["seconds"] = earlier_seconds + (saved_at := time.monotonic()) - began
                 save(path, progress, (state, best))

@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from pathlib import Path
@@ -10,7 +11,7 @@ import tensorflow_datasets as tfds
 from helpers import CLASSES, tiny_encoder, write_colours
 
 from tf_ssl import train
-from tf_ssl.runs import devices
+from tf_ssl.training import devices
 
 # Logical devices can be made only before TensorFlow first computes.
 TWO_REPLICAS = devices.set_up("cpu:2").strategy
@@ -31,6 +32,14 @@ def two_replicas():
 @pytest.fixture(autouse=True)
 def _seeded():
     keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _rare_garbage_collection():
+    """Each full collection would walk the millions of objects of every graph traced so far."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

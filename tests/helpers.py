@@ -5,7 +5,12 @@ import numpy as np
 from keras import layers
 from PIL import Image
 
+from tf_ssl.core.budget import Budget
 from tf_ssl.data import sources
+from tf_ssl.data.listing import Source
+from tf_ssl.data.spec import CacheSettings, InputSpec
+from tf_ssl.workflows.evaluate import evaluate
+from tf_ssl.workflows.protocol_settings import EvaluateConfig
 
 CLASSES = ["<script>alert(1)<\\script>", "=1+1", "bleu é"]
 
@@ -50,8 +55,14 @@ def write_images(folder, count, size=16, seed=0):
     return folder
 
 
-def decoded(folder, side=16, **settings):
-    return sources.decode(sources.open_source(str(folder)), side, settings)
+def decoded(source, side=16, **settings):
+    source = source if isinstance(source, Source) else sources.open_source(str(source))
+    spec = InputSpec.pick({"decoded_side": side, "framing": "crop"} | settings)
+    return sources.decode(source, spec, CacheSettings.pick(settings))
+
+
+def evaluated(**settings):
+    return evaluate(EvaluateConfig.of(settings), Budget())
 
 
 def difference(first, second):

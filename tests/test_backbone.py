@@ -7,7 +7,7 @@ from scenes import strided_encoder
 
 import tf_ssl
 from tf_ssl.networks.dense_heads import up_projections, upsampled
-from tf_ssl.runs.export import at_size
+from tf_ssl.networks.encoders import at_shape
 
 IMAGES = pixels(2, (70, 90)).astype(np.float32)
 
@@ -16,7 +16,7 @@ def test_maps_are_the_ends_of_the_stages_and_dilation_keeps_their_values():
     encoder = tf_ssl.resnet("resnet18")
     names = ["stem_relu", *(f"stage{i}_block1_out" for i in range(4))]
     expected = keras.Model(encoder.input, [encoder.get_layer(n).output for n in names])(IMAGES)
-    maps = tf_ssl.backbone(at_size(encoder, 64), output_stride=8)(IMAGES)
+    maps = tf_ssl.backbone(at_shape(encoder, (64, 64, 3)), output_stride=8)(IMAGES)
     assert set(maps) == {"stride_2", "stride_4", "stride_8"}
     np.testing.assert_allclose(maps["stride_2"], expected[0], atol=1e-4)
     np.testing.assert_allclose(maps["stride_4"], expected[1], atol=1e-4)

@@ -9,6 +9,8 @@ from helpers import (
     Crash,
     CrashAt,
     assert_all_close,
+    decoded,
+    evaluated,
     largest_change,
     pixels,
     tiny_encoder,
@@ -21,11 +23,11 @@ from sklearn.preprocessing import normalize
 
 import tf_ssl
 from tf_ssl import evaluate, train
-from tf_ssl.data import sampling, sources, splits
+from tf_ssl.core.errors import UsageError
+from tf_ssl.data import sampling, splits
 from tf_ssl.data.groups import Groups
-from tf_ssl.errors import UsageError
 from tf_ssl.optimizers import WarmupDrops
-from tf_ssl.runs import skew
+from tf_ssl.tasks import imbalance
 
 COUNTS = (256, 16, 1)
 IMAGES, LABELS = pixels(24), np.array([0] * 17 + [1] * 5 + [2] * 2)
@@ -138,14 +140,14 @@ def test_images_taken_back_for_the_tail_bring_no_copy_into_the_test(tmp_path):
     write_colours(tmp_path / "test", 5, 1, CLASSES)
     for file in (tmp_path / "train" / CLASSES[0]).iterdir():
         shutil.copy(file, tmp_path / "test" / CLASSES[0] / f"copy_{file.name}")
-    data = sources.decode(sources.open_source(str(tmp_path)), 8, {})
+    data = decoded(tmp_path, 8)
     parts = splits.partition(data, 0.2, 0, Groups("none", ()), needs_validation=True)
-    tailed = skew.long_tailed(parts, data.splits["train"], data.class_names, 4, 0)
+    tailed = imbalance.long_tailed(parts, data.splits["train"], data.class_names, 4, 0)
     assert np.bincount(tailed.train.labels).tolist() == [20, 10, 5]
     assert (len(tailed.test), len(tailed.copies)) == (15, 20)
     uneven = parts.train[parts.train.labels > 0] + parts.train[:2]
     with pytest.raises(UsageError, match=r"16 images of .*, which has 2\."):
-        skew.long_tailed(parts._replace(train=uneven), uneven, data.class_names, 4, 0)
+        imbalance.long_tailed(parts._replace(train=uneven), uneven, data.class_names, 4, 0)
 
 
 def test_a_class_of_one_image_is_named_and_balanced_accuracy_counts_classes_alike(
@@ -178,6 +180,6 @@ def test_fitted_classifiers_keep_a_rare_class_that_they_would_give_up(protocol, 
                 Image.fromarray(image + level).save(folder / f"{i}.png")
     flags = {"run_dir": [str(byol_run)], "data": str(tmp_path / "data"), "protocol": protocol}
     flags |= {"steps": 30, "learning_rates": (0.003,)} if protocol == "finetune" else {}
-    usual, plain = (evaluate.run(flags | more, 0) for more in ({}, {"balance": "none"}))
+    usual, plain = (evaluated(**flags, **more) for more in ({}, {"balance": "none"}))
     assert (usual["metric"], plain["metric"]) == ("mean_per_class", "top1")
     assert usual["classes"][1]["recall"] > plain["classes"][1]["recall"] + 0.2

@@ -7,8 +7,8 @@ import pytest
 from helpers import decoded, pixels, write_images
 from PIL import Image
 
+from tf_ssl.core.errors import UsageError
 from tf_ssl.data import store
-from tf_ssl.errors import UsageError
 
 IMAGE_BYTES = 16 * 16 * 3
 

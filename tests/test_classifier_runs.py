@@ -15,8 +15,8 @@ from PIL import Image
 from scipy.special import softmax
 
 from tf_ssl import evaluate, predict
+from tf_ssl.core.errors import UsageError
 from tf_ssl.data import splits
-from tf_ssl.errors import UsageError
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Flags, recipes and mistakes."""
 
-import dataclasses
 import subprocess
 import sys
 import typing
@@ -12,17 +11,20 @@ from helpers import tiny_encoder, write_images
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tf_ssl import command_line, train
-from tf_ssl.errors import UsageError
+from tf_ssl import train
+from tf_ssl.cli import command_line
+from tf_ssl.core.errors import UsageError
+from tf_ssl.core.settings import as_flags
 from tf_ssl.methods.table import ENTRIES
-from tf_ssl.runs import commands, directory, request, settings
+from tf_ssl.runs import config as configs
+from tf_ssl.runs import directory, request
 
 RECIPES = sorted((Path(__file__).parents[1] / "flags").glob("*.cfg"))
 
 
 def parse(*arguments):
-    values = command_line.parse(list(arguments), settings.all_groups(), "")
-    return settings.without_overridden(values, command_line.typed(arguments))
+    values = command_line.parse(list(arguments), configs.all_groups(), "")
+    return configs.without_overridden(values, command_line.typed(arguments))
 
 
 @pytest.fixture
@@ -54,7 +56,7 @@ def workplace(tmp_path, monkeypatch):
         ("--labeled=flat", "nothing to score on"),
         ("--method=sla --data=flat", "needs labels"),
         ("--method=sla --data=one_class", "one class or none"),
-        ("--method=sla --encoder=wide.keras", "not square"),
+        ("--method=sla --encoder=wide.keras", "Quarter turns need square"),
         ("--method=sla --transforms=mirror", "Unknown transform 'mirror'"),
         ("--method=sla --transforms=90,0", "must start with 0"),
         ("--method=sla --flip=0,1", "one view"),
@@ -71,7 +73,7 @@ def workplace(tmp_path, monkeypatch):
         ("--method=simclr --target_decay=0.9", "does not use"),
         ("--encoder=missing.keras", "does not exist"),
         ("--encoder=broken.keras", "broken.keras is damaged"),
-        ("--encoder=tiny.keras --image_size=32", "8 pixels only"),
+        ("--encoder=tiny.keras --image_size=32", "8 x 8 pixels only"),
         ("--epochs=1 --minutes=1", "Give only one"),
         ("--steps=0", "--steps must be 1 or more"),
         ("--steps=1.5", "whole number"),
@@ -129,7 +131,7 @@ def test_recipes_are_valid_and_say_how_to_run_them(recipe):
         [],
         ["--method=supervised", "--schedule=cosine", "--minutes=1", "--jitter=0"],
     ):
-        settings.check_request(parse(f"--flagfile={recipe}", *overrides))
+        configs.check_given(parse(f"--flagfile={recipe}", *overrides))
     assert f"--flagfile=flags/{recipe.name}" in recipe.read_text()
 
 
@@ -151,12 +153,13 @@ def any_value(field):
 
 @given(st.sampled_from(list(ENTRIES)), st.data())
 def test_settings_survive_the_trip_to_config_json_and_back(tmp_path_factory, method, data):
-    groups, folder = settings.groups_of(method), tmp_path_factory.mktemp("config")
-    fields = {field.name: field for group in groups for field in dataclasses.fields(group)}
+    groups, folder = configs.all_groups([method]), tmp_path_factory.mktemp("config")
+    fields = {k: v for group in groups for k, v in group.fields().items()}
+    fields = {name: field for name, field in fields.items() if not field.metadata["internal"]}
     values = {name: data.draw(any_value(field), label=name) for name, field in fields.items()}
     directory.write_config(folder, values, values, ["a", "b"])
     config = directory.read_config(folder)
     assert (
         repr({name: config[name] for name in values}) == repr(config["requested"]) == repr(values)
     )
-    assert command_line.parse(commands.as_flags(config["requested"]), groups, "") == values
+    assert command_line.parse(as_flags(config["requested"]), groups, "") == values

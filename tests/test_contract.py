@@ -1,8 +1,12 @@
 """What every method in the table must do."""
 
 import pkgutil
+import re
 import subprocess
 import sys
+import types
+import zipfile
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -11,9 +15,16 @@ import tensorflow as tf
 from helpers import Crash, CrashAt, assert_all_close, largest_change, pixels, tiny_encoder, values
 
 import tf_ssl
-from tf_ssl.methods.table import METHODS
+from tf_ssl.methods import table
+from tf_ssl.networks import encoders
 
 IMAGES, LABELS = pixels(24), np.arange(24) % 3
+
+# The manual's example of a new method stands beside the package's own.
+PAGE = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
+SIMSIAM = re.findall(r"```python\n(.*?)```", PAGE, re.S)[0]
+exec(SIMSIAM, vars(sys.modules.setdefault("simsiam", types.ModuleType("simsiam"))))
+METHODS = table.METHODS | {"simsiam": table.Entry("simsiam:SimSiam", None, "pretraining")}
 
 every_method = pytest.mark.parametrize("method", METHODS)
 
@@ -21,14 +32,14 @@ every_method = pytest.mark.parametrize("method", METHODS)
 def new_model(method, optimizer=None, **compile_options):
     keras.utils.set_random_seed(0)
     kind = pkgutil.resolve_name(METHODS[method].model)
-    options = {"hidden_size": 16} if method == "byol" else {}
-    if METHODS[method].needs_labels:
+    options = {"byol": {"hidden_size": 16}, "simsiam": {"hidden_size": 64}}.get(method, {})
+    if METHODS[method].family == "classification":
         options = {
             "num_classes": 3,
             "augment": tf_ssl.Augment(8, padding=1, cutout=2),
             "cutmix": 0.7,
         }
-    if METHODS[method].has_episodes:
+    if METHODS[method].family == "few_shot":
         options = {"ways": 2, "shots": 2, "queries": 2, "transforms": "rotation2"}
         options["augment"] = tf_ssl.Augment(8, padding=1)
     elif method == "sla":
@@ -139,14 +150,30 @@ def test_the_step_compiles_with_xla(method):
     assert largest_change(start, values(model.encoder.weights)) > 0.01
 
 
+def test_the_manuals_method_is_short():
+    assert len(SIMSIAM.splitlines()) <= 60
+
+
+@every_method
+def test_the_encoder_is_exported_as_stock_keras(method, tmp_path):
+    model = new_model(method)
+    model.encoder.save(tmp_path / "encoder.keras")
+    with zipfile.ZipFile(tmp_path / "encoder.keras") as archive:
+        assert b"tf_ssl" not in archive.read("config.json")
+    encoders.load(tmp_path / "encoder.keras").export(tmp_path / "saved", verbose=False)
+    saved = tf.saved_model.load(tmp_path / "saved")
+    np.testing.assert_allclose(saved.serve(np.float32(IMAGES)), model.encoder(IMAGES), atol=1e-5)
+
+
 def test_every_saved_model_trains_on_in_a_new_process(tmp_path):
     models = {method: new_model(method) for method in METHODS}
     for method, model in models.items():
         three_steps(model)
         model.save(tmp_path / f"{method}.keras")
+    (tmp_path / "simsiam.py").write_text(SIMSIAM)
     np.savez(tmp_path / "data.npz", IMAGES, LABELS)
     script = """
-import sys, tf_ssl, keras, numpy as np
+import sys, simsiam, tf_ssl, keras, numpy as np
 for method in sys.argv[1:]:
     model = keras.saving.load_model(f"{method}.keras")
     model.fit(*np.load("data.npz").values(), batch_size=8, verbose=0)

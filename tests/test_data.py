@@ -11,9 +11,9 @@ from helpers import decoded, difference, pixels, smooth_picture, write_images
 from PIL import Image
 
 import tf_ssl
+from tf_ssl.core.errors import UsageError
 from tf_ssl.data import batching, in_graph, sources, splits
 from tf_ssl.data.groups import Groups
-from tf_ssl.errors import UsageError
 
 
 @pytest.mark.parametrize("size", [(16, 16), (9, 9), (37, 50), (61, 40), (20, 300)])

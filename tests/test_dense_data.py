@@ -10,11 +10,13 @@ from PIL import Image, ImageFilter
 from pycocotools import mask as coco_mask
 from scenes import HEIGHT, NAMES, WIDTH, coco_json, put, scene, voc_xml, write_scenes
 
+from tf_ssl.core.errors import UsageError
 from tf_ssl.data import sources
-from tf_ssl.data.dense import annotations
-from tf_ssl.data.dense.targets import IGNORED
-from tf_ssl.errors import UsageError
-from tf_ssl.runs.dense.job import Dense
+from tf_ssl.data.annotations import reading
+from tf_ssl.data.annotations.kind import IGNORED
+from tf_ssl.runs import request
+from tf_ssl.runs.config import config_of
+from tf_ssl.workflows.train import make_task
 
 TASKS = ("segmentation", "depth", "detection")
 # What stores an upright picture so that this orientation shows it upright again.
@@ -23,8 +25,9 @@ STORING |= {6: "ROTATE_90", 7: "TRANSVERSE", 8: "ROTATE_270"}
 
 
 def read(folder, task, **values):
-    source = annotations.open_source(str(folder), task, values)
-    return annotations.annotate(sources.decode(source, 16, {"cache_gb": 0}), task, values)
+    config = config_of(values | {"method": task})
+    source = reading.open_source(str(folder), task, config)
+    return reading.annotate(decoded(source, cache_gb=0), task, config)
 
 
 def truths(data, split="train"):
@@ -64,7 +67,7 @@ def test_splits_are_found_above_or_below_the_kinds_of_files(task, tmp_path):
         data = read(tmp_path / layout, task)
         assert_are_the_scenes(data, task, "train", range(3))
         assert_are_the_scenes(data, task, "val", range(3, 5))
-        unlabelled = sources.decode(sources.open_source(str(tmp_path / layout)), 8, {})
+        unlabelled = decoded(tmp_path / layout, 8)
         assert (len(unlabelled.splits["train"]), unlabelled.class_names) == (3, [])
 
 
@@ -128,7 +131,8 @@ def test_json_files_hold_images_out_of_pretraining_but_never_stop_it(files, coun
 
 def parts_of(folder, task, split_seed=0, group_by="auto"):
     values = {"method": task, "group_by": group_by, "split_seed": split_seed, "keep_best": False}
-    return Dense(read(folder, task), values | {"image_size": WIDTH}).parts
+    values |= {"data": folder, "encoder": "resnet8", "image_size": WIDTH, "cache_gb": 0}
+    return make_task(request.make(values | {"run_dir": folder / "unused"})).splits
 
 
 def test_sequences_are_held_out_whole_but_folders_of_classes_are_not(tmp_path):
@@ -358,7 +362,7 @@ def test_white_is_a_class_in_binary_masks_and_needs_a_word_among_shades(shades, 
     names = ["sky", "road", "car"][: len(values)]
     for given in ({}, {"classes": ",".join(names)}):
         if len(values) > 2:
-            with pytest.raises(UsageError, match="--ignore_label=-1"):
+            with pytest.raises(UsageError, match="`ignore_label=-1`"):
                 read(folder, "segmentation", **given)
         data = read(folder, "segmentation", **given, **{"ignore_label": -1} if values[2:] else {})
         assert data.splits["train"].examples.kind.settled == {"ignore_label": -1}
@@ -546,7 +550,7 @@ def test_annotations_are_never_taken_for_photos(photo, mask, others, tmp_path):
     data = decoded(tmp_path)
     assert (sorted(data.splits["train"].paths), data.skipped) == (photos, [])
     assert data.class_names == (["c0", "c1"] if "{c}" in photo else [])
-    assert len(sources.open_whole(str(tmp_path)).splits["all"].names) == 4
+    assert len(sources.open_images(str(tmp_path)).splits["all"].names) == 4
     images = read(tmp_path, "segmentation").splits["train"]
     for path, row in zip(images.paths, images.rows, strict=True):
         seed = int(path.rstrip(").png")[-1])

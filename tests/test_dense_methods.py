@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 
 import tf_ssl
 from tf_ssl.augment.windows import Windows
-from tf_ssl.data.dense.targets import IGNORED, NO_CLASS
+from tf_ssl.data.annotations.kind import IGNORED, NO_CLASS
 from tf_ssl.methods.dense import boxes
 from tf_ssl.methods.dense.depth import Depth
 from tf_ssl.methods.dense.detection import Detection

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from tf_ssl.data.dense.objects import CROWD, DIFFICULT, PLAIN
+from tf_ssl.data.annotations.objects import CROWD, DIFFICULT, PLAIN
 from tf_ssl.evaluation import dense
 
 

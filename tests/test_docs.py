@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from helpers import CLASSES, pixels
 
-from tf_ssl import auto, command_line, resnet, transfer
-from tf_ssl.runs import settings
+from tf_ssl import auto, resnet, transfer
+from tf_ssl.cli import command_line
+from tf_ssl.runs import config as configs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,6 +23,13 @@ def test_the_keras_page_runs(tmp_path, monkeypatch):
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "keras.md").read_text(), re.S):
         exec(block, scope)
     assert (tmp_path / "saved_model" / "saved_model.pb").exists()
+
+
+def test_the_new_method_trains(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope, text = {"images": pixels(8, 32)}, (ROOT / "docs" / "extending.md").read_text()
+    exec("".join(re.findall(r"```python\n(.*?)```", text, re.S)).replace('"simsiam"', '"x"'), scope)
+    assert (tmp_path / "encoder.keras").exists()
 
 
 def test_the_backbone_fits_into_the_model_of_the_transfer_page(tmp_path, monkeypatch):
@@ -48,6 +56,13 @@ def test_the_walkthrough_runs(colours, tmp_path, monkeypatch, capsys):
     assert scope["answer"]["label"].numpy()[0].decode() in CLASSES
     assert "Starting from scratch" in capsys.readouterr().err
 
+    for page in ("python", "using"):
+        code = "".join(
+            re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S)
+        )
+        exec(code.replace("minutes=15", "minutes=0.01"), scope)
+    assert scope["about"]["class_names"] == scope["answers"].class_names == sorted(CLASSES)
+
     auto.main(re.findall(r"tf_ssl\.auto (.*)", text)[0].split())
     assert len(list(Path("runs/photos/evaluations").glob("compare-*"))) == 1
 
@@ -60,8 +75,8 @@ def test_links_and_train_flags_exist(page, monkeypatch):
         assert (page.parent / link).exists()
     for flags in re.findall(r"-m tf_ssl\.train([^`\n]*)", text):
         flags = re.sub(r"--flagfile=\w+\.cfg", "", flags)  # one of the reader's own
-        values = command_line.parse(flags.split(), settings.all_groups(), "")
-        assert set(values) <= settings.names_read_by(values.get("method", "byol"))
+        values = command_line.parse(flags.split(), configs.all_groups(), "")
+        assert set(values) <= configs.names_read_by(values.get("method", "byol"))
     for flags in re.findall(r"-m tf_ssl\.transfer([^`\n]*)", text):
-        values = command_line.parse(flags.split(), transfer.all_groups(), "")
-        assert set(values) - {"task", "output"} <= settings.names_read_by(values["task"])
+        values = transfer.parse(flags.split())
+        assert set(values) - {"task", "output"} <= configs.names_read_by(values["task"])

@@ -11,17 +11,10 @@ from sklearn.metrics import accuracy_score, top_k_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import tf_ssl
-from tf_ssl.evaluation import (
-    calibration,
-    collapse,
-    linear,
-    logistic,
-    metrics,
-    neighbours,
-    probes,
-    scoring,
-)
-from tf_ssl.evaluation.features import Frozen
+from tf_ssl.analysis import neighbours
+from tf_ssl.data.spec import InputSpec
+from tf_ssl.evaluation import calibration, collapse, linear, logistic, metrics, probes, scoring
+from tf_ssl.evaluation.inference import Batched
 from tf_ssl.evaluation.verdict import Scores, over_chance, verdict
 
 
@@ -177,14 +170,14 @@ def test_spread_and_rank_tell_the_kinds_of_collapse_apart():
     on_a_line = np.repeat(healthy[:, :1], 16, axis=1)
     assert collapse.spread(on_a_line) == pytest.approx(1, abs=0.01)
     for features in (on_a_line, np.ones((9, 4)), np.zeros((9, 4)), np.full((9, 4), np.nan)):
-        assert Scores(scoring.health(features), np.zeros(0)).collapsed
+        assert Scores(scoring.collapse_metrics(features), np.zeros(0)).collapsed
 
 
 @pytest.mark.parametrize("name", ["resnet8", "resnet32", "resnet50"])
 def test_untrained_encoders_do_not_count_as_collapsed(name):
     digits = np.uint8(load_digits().images[:64, ..., None].repeat(3, axis=-1) * 15)
-    features = Frozen(tf_ssl.resnet(name, 16), 16)(digits)
-    assert not Scores(scoring.health(features), np.zeros(0)).collapsed
+    features = Batched(tf_ssl.resnet(name, 16), InputSpec(image_size=16))(digits)
+    assert not Scores(scoring.collapse_metrics(features), np.zeros(0)).collapsed
 
 
 @pytest.mark.parametrize(

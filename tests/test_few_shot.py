@@ -6,20 +6,20 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import pixels, tiny_encoder, write_images
+from helpers import decoded, evaluated, pixels, tiny_encoder, write_images
 from PIL import Image
 from scipy import special
 
 import tf_ssl
 from tf_ssl import evaluate, export, predict, train
+from tf_ssl.core.errors import UsageError
 from tf_ssl.data import class_splits, sources
 from tf_ssl.data.groups import Groups
 from tf_ssl.data.listing import Source, Split
 from tf_ssl.data.sampling import Episode, Episodes
-from tf_ssl.errors import UsageError
-from tf_ssl.methods.support import Learner
+from tf_ssl.evaluation.solvers import FewShotHead
 from tf_ssl.networks import few_shot
-from tf_ssl.runs import new_classes
+from tf_ssl.tasks import new_classes
 
 SMALL = ["--ways=2", "--shots=2", "--queries=2"]
 TINTS = [(r, g, b) for r in (0, 120) for g in (0, 120) for b in (0, 120)]
@@ -80,7 +80,7 @@ def test_classes_that_must_be_scored_within_their_groups_are_named(tmp_path, cap
     for name, sizes in {"wide": (3, 1), "narrow": (2, 2)}.items():
         for i, size in enumerate(sizes):
             write_images(tmp_path / name / f"{name}{i}", size)
-    data = sources.decode(sources.open_source(str(tmp_path)), 8, {})
+    data = decoded(tmp_path, 8)
     groups = Groups("auto", data.class_names)
     new_classes.report_groups(data.splits["train"], groups, data.class_names, shots=3)
     assert capsys.readouterr().err.strip().endswith("flatters them: 'narrow'")
@@ -219,14 +219,14 @@ def test_classes_that_the_start_was_taught_are_never_scored_as_new(run, tiny, tm
     write_tints(data := tmp_path / "new" / "train", [2, 3], 5)
     write_tints(data.with_name("test"), [0, 4], 30)
     flags = "--method=protonet", f"--encoder={start.folder}", f"--data={data.parent}", *SMALL
-    with pytest.raises(UsageError, match="was taught 1 of the 2 test classes"):
+    with pytest.raises(UsageError, match="was trained on 1 of the 2 test classes"):
         train.main([*flags, f"--run_dir={tmp_path / 'run'}"])
     write_tints(data.with_name("test"), [5], 9)
     assert (
         run(*flags, "--steps=1", "--evaluations=1").summary["scored_on"].endswith("2 test classes")
     )
     said = capsys.readouterr().err
-    assert "taught them: '=0'" in said
+    assert "trained on them: '=0'" in said
     assert "Too small for 15 queries, so some repeat: '=5'" in said
 
 
@@ -271,7 +271,7 @@ def test_the_protocol_on_a_byol_run_is_5_way_5_shot_and_at_chance_on_noise(byol_
         for i, image in enumerate(pixels(60, 8, 50 + label)):
             Image.fromarray(image).save(tmp_path / "noise" / str(label) / f"{i}.png")
     flags = {"run_dir": [str(byol_run)], "data": str(tmp_path / "noise"), "protocol": "fewshot"}
-    result = evaluate.run(flags, 0)
+    result = evaluated(**flags)
     assert result["settings"] == {
         "ways": 5,
         "shots": 5,
@@ -312,7 +312,7 @@ def test_support_classifies_new_classes_and_ships(
 
 def test_a_support_set_past_the_solvers_limit_is_refused():
     with pytest.raises(UsageError, match="up to 457 examples"):
-        Learner("svm", ["0", "90", "180", "270"]).check_size(500, 5)
+        FewShotHead("svm", ["0", "90", "180", "270"]).check_size(500, 5)
 
 
 @pytest.mark.parametrize(
@@ -334,6 +334,6 @@ def test_subfolders_stay_groups_when_splits_are_pooled(tmp_path):
         write_tints(tmp_path / split, [0, 1], 2, seed=len(split))
     shutil.copytree(tmp_path / "train" / "=0", tmp_path / "test" / "=1" / "patient")
     pooled = class_splits.pooled(sources.open_source(str(tmp_path)), {"train": ["=0", "=1"]})
-    data = sources.decode(pooled, 8, {})
+    data = decoded(pooled, 8)
     groups = Groups("auto", data.class_names).of(images := data.splits["train"])
     assert [group >= 0 for group in groups] == ["patient" in name for name in images.names]

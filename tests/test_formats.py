@@ -7,6 +7,7 @@ import zlib
 import imagecodecs
 import keras
 import numpy as np
+import pillow_heif
 import png
 import pytest
 import tensorflow as tf
@@ -18,6 +19,9 @@ from sklearn.preprocessing import normalize
 from tf_ssl import embed, predict
 from tf_ssl.data import decoding, in_graph
 from tf_ssl.data.decoding import UnreadableImage
+from tf_ssl.data.spec import InputSpec
+
+pillow_heif.register_heif_opener()  # to write such files; reading them needs no plugin
 
 
 def read(path):
@@ -180,7 +184,7 @@ def test_deep_images_share_one_scale(suffix, dtype, black, white, is_gray, tmp_p
     data = decoded(tmp_path)
     expected = np.stack([np.atleast_3d(bright), np.atleast_3d(bright // 8)])
     assert difference(data.splits["train"].centres(), expected).max() <= 1
-    assert (black, white) in vars(data.ranges).values()
+    assert (black, white) in (data.spec.integer_range, data.spec.float_range)
 
 
 def test_values_that_are_not_finite_do_not_set_the_scale(tmp_path):
@@ -267,7 +271,9 @@ def test_an_image_past_the_limit_is_refused_from_its_header(suffix, side, tmp_pa
 
 def test_a_photo_of_200_megapixels_is_read(tmp_path):
     Image.new("L", (16320, 12240), 77).save(tmp_path / "phone.jpg")
-    assert (decoding.read_image(tmp_path / "phone.jpg", 12).pixels == 77).all()
+    assert (
+        decoding.read_image(tmp_path / "phone.jpg", InputSpec(image_size=12)).pixels == 77
+    ).all()
 
 
 def test_other_formats_are_refused_in_the_graph(tmp_path):
@@ -320,14 +326,14 @@ def test_hot_pixels_and_missing_data_do_not_set_the_scale(
             tifffile.imwrite(tmp_path / name / f"{i}.tif", values, extratags=tags)
         stack[0][where] = value
     clean, flawed = (decoded(tmp_path / name, 32) for name in ("clean", "flawed"))
-    assert (flawed.ranges, flawed.skipped) == (clean.ranges, [])
+    assert (flawed.spec, flawed.skipped) == (clean.spec, [])
 
 
 def test_small_bright_objects_do_set_the_scale(tmp_path):
     values = np.random.default_rng(0).integers(95, 105, (64, 64)).astype(np.uint16)
     values[5:8, 5:8], values[20:23, 20:23] = 1000, np.arange(3000, 3900, 100).reshape(3, 3)
     write_deep(tmp_path / "spots.tif", values)
-    assert decoded(tmp_path).ranges.integer_range == (0, 4095)
+    assert decoded(tmp_path).spec.integer_range == (0, 4095)
 
 
 def test_deep_files_fill_the_range_of_a_run_that_was_trained_on_8_bits(byol_run, tmp_path):
@@ -378,7 +384,7 @@ def test_a_large_deep_image_takes_about_the_memory_of_two_copies_of_it(tmp_path)
     values = np.resize(np.arange(4001, dtype=np.uint16), (4000, 3000, 3))
     write_deep(tmp_path / "large.tif", values)
     tracemalloc.start()
-    decoding.read_image(tmp_path / "large.tif", 32)
+    decoding.read_image(tmp_path / "large.tif", InputSpec(image_size=32))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2.2 * values.nbytes

@@ -56,7 +56,7 @@ def test_every_operation_of_a_step_has_a_gpu_kernel(method, precision, replicas,
     strategy = two_replicas if replicas == 2 else tf.distribute.get_strategy()
     with strategy.scope():
         model = compiled(method, precision)
-    batch = (tf.constant(pixels(4)), tf.constant([0, 1, 2, 0]))[: 1 + model.needs_labels]
+    batch = (tf.constant(pixels(4)), tf.constant([0, 1, 2, 0]))[: 1 + bool(model.label_count)]
     with computing_in(precision, model):
         step = tf.function(lambda data: strategy.run(model.train_step, (data,)), autograph=False)
         graph = step.get_concrete_function(batch).graph.as_graph_def()

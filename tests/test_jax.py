@@ -12,8 +12,9 @@ import pytest
 from helpers import assert_all_close, largest_change, values, write_colours
 from sides import plain_folder
 
-from tf_ssl import command_line
-from tf_ssl.runs import assembly, settings
+from tf_ssl.cli import command_line
+from tf_ssl.runs import config as configs
+from tf_ssl.tasks import building
 
 ROOT = Path(__file__).parents[1]
 # Nothing is left to chance, since the backends draw different numbers. The two views still differ.
@@ -51,11 +52,10 @@ def test_three_steps_with_a_resume_equal_those_of_train_step(method, tmp_path):
     for split in ("train", "test"):
         write_colours(tmp_path / "data" / split, 8, 0)
     flags = [*RECIPES[method], *FIXED, *SMALL, "--data=data", "--run_dir=run"]
-    given = command_line.parse(flags, settings.all_groups(), "")
-    chosen = settings.declared_defaults(method) | {"schedule": "cosine"} | given
-    chosen |= {"encoder_rate": 1, "head_warmup": 0}
+    given = command_line.parse(flags, configs.all_groups(), "")
+    chosen = configs.config_of({"schedule": "cosine", "precision": "float32"} | given)
     classes = {"num_classes": 3} if method == "sla" else {}
-    model = assembly.method(chosen, assembly.new_encoder(chosen, any_size=False), **classes)
+    model = building.method(chosen, building.new_encoder(chosen, any_size=False), **classes)
     variables = model.trainable_variables + model.non_trainable_variables
     np.savez(tmp_path / "start.npz", *(start := values(variables)))
 
@@ -66,7 +66,7 @@ def test_three_steps_with_a_resume_equal_those_of_train_step(method, tmp_path):
     assert done.returncode == 0, done.stderr.decode()
     assert {"byol": "knn", "sla": "ag"}[method] in json.loads(done.stdout)
 
-    model.compile(assembly.optimizer(settings.OptimizerSettings.pick(chosen), 3, "float32"))
+    model.compile(building.optimizer(chosen, 3))
     model.fit(*plain_folder.read(tmp_path / "data" / "train"), batch_size=8, verbose=0)
     weights = [i for i, each in enumerate(variables) if keras.backend.is_float_dtype(each.dtype)]
     saved, expected = np.load(tmp_path / "run" / "state.npz"), values(variables)

@@ -9,8 +9,8 @@ from helpers import decoded, write_images
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tf_ssl.core.errors import UsageError
 from tf_ssl.data import sources
-from tf_ssl.errors import UsageError
 
 CLEAN = "path,label\nimages/é/000.png,cat\nimages/é/001.png,dog\nimages/é/002.png,cat\n"
 FORMS = {

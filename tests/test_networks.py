@@ -6,8 +6,8 @@ from helpers import assert_all_close, pixels, tiny_encoder, values
 from keras import applications, layers
 
 import tf_ssl
-from tf_ssl.methods.batch_norm import training_batch_norm
 from tf_ssl.networks.encoders import as_encoder
+from tf_ssl.training.batch_norm import training_batch_norm
 
 
 @pytest.mark.parametrize(

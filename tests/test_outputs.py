@@ -14,11 +14,12 @@ import pytest
 import tensorflow as tf
 from helpers import CLASSES, decoded
 
-from tf_ssl import embed, export, predict, similar, storage
-from tf_ssl.errors import Stopped, UsageError
-from tf_ssl.outputs import Output
+from tf_ssl import embed, export, predict, similar
+from tf_ssl.core import storage
+from tf_ssl.core.errors import Stopped, UsageError
+from tf_ssl.core.outputs import Output
 from tf_ssl.runs import directory
-from tf_ssl.shipping import formats
+from tf_ssl.serving import formats
 
 
 @pytest.fixture(scope="module")

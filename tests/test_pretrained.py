@@ -10,8 +10,9 @@ import tensorflow as tf
 from helpers import pixels
 
 import tf_ssl
-from tf_ssl.errors import UsageError
-from tf_ssl.runs import defaults, request
+from tf_ssl.core.errors import UsageError
+from tf_ssl.runs import request
+from tf_ssl.tasks import defaults
 
 MEAN, DEVIATION = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 

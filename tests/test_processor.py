@@ -3,9 +3,10 @@ import pytest
 import tensorflow as tf
 from helpers import pixels
 
-from tf_ssl.evaluation.features import Frozen
-from tf_ssl.methods import processor
-from tf_ssl.methods.dense import serving
+from tf_ssl.data.spec import InputSpec
+from tf_ssl.evaluation.inference import Batched
+from tf_ssl.serving.dense import predict_function
+from tf_ssl.training import processor
 
 IMAGES = pixels(33, 96)
 
@@ -24,7 +25,7 @@ class Probe:
 
     image_size = 96
 
-    def __call__(self, images, training):
+    def __call__(self, images, training=False):
         means = tf.reduce_mean(tf.cast(images, tf.float32), axis=(1, 2, 3))
         return {"mean": means, "batch": tf.fill(tf.shape(means), tf.shape(means)[0])}
 
@@ -34,12 +35,12 @@ class Probe:
 
 @pytest.mark.parametrize("count", [1, 33])
 def test_a_last_lone_image_gets_company_where_it_would_be_slow(smallest_batch, count):
-    found = Frozen(Probe(), 96)(IMAGES[:count])
+    found = Batched(Probe(), InputSpec(image_size=96))(IMAGES[:count])
     assert found["batch"][-1] == smallest_batch
     np.testing.assert_allclose(found["mean"], IMAGES[:count].mean(axis=(1, 2, 3)), rtol=1e-4)
 
 
 def test_so_does_the_image_of_a_dense_task(smallest_batch):
-    found = serving.answerer(Probe())(IMAGES[0])
+    found = predict_function(Probe())(IMAGES[0])
     assert found["batch"] == smallest_batch
     assert found["mean"] == pytest.approx(IMAGES[0].mean(), rel=1e-4)

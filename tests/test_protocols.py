@@ -4,29 +4,29 @@ import csv
 import json
 import re
 import shutil
-import time
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
-from helpers import CLASSES, assert_all_close, decoded, write_colours
+from helpers import CLASSES, assert_all_close, decoded, evaluated, write_colours
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.neighbors import KNeighborsClassifier
 
-from tf_ssl import command_line, evaluate, predict
-from tf_ssl.errors import UsageError
+from tf_ssl import evaluate, predict
+from tf_ssl.cli import command_line
+from tf_ssl.core.errors import UsageError
 from tf_ssl.evaluation import metrics
-from tf_ssl.protocols import contest, settings
 from tf_ssl.runs import finished
+from tf_ssl.workflows import protocol_settings, selection
 
 RECIPES = Path(__file__).parents[1] / "flags" / "evaluate"
 
 
 def score(folder, data, *flags):
     arguments = [f"--run_dir={folder}", f"--data={data}", *flags]
-    return evaluate.run(command_line.parse(arguments, settings.all_groups(), ""), time.monotonic())
+    return evaluated(**command_line.parse(arguments, [protocol_settings.EvaluateConfig], ""))
 
 
 def predictions(folder, data, *flags):
@@ -127,10 +127,10 @@ def test_compare_keeps_the_winner_of_validation(byol_run, colours, tiny):
 @pytest.mark.parametrize(
     ("family", "shares", "outcome", "words"),
     [
-        (contest.RUN, (0.9, 0.6), "clear", "The winner is this run"),
-        (contest.STOCK, (0.9, 0.6), "clear", "The winner is the stock network.*did not pay off"),
-        (contest.RUN, (0.8, 0.79), "within noise", "is within noise"),
-        (contest.RUN, (0.6, 0.9), "upset", "tests better"),
+        (selection.RUN, (0.9, 0.6), "clear", "The winner is this run"),
+        (selection.STOCK, (0.9, 0.6), "clear", "The winner is the stock network.*did not pay off"),
+        (selection.RUN, (0.8, 0.79), "within noise", "is within noise"),
+        (selection.RUN, (0.6, 0.9), "upset", "tests better"),
     ],
 )
 def test_the_verdict_follows_the_paired_interval(family, shares, outcome, words):
@@ -139,10 +139,10 @@ def test_the_verdict_follows_the_paired_interval(family, shares, outcome, words)
     def entry(family, share):
         logits, labels = np.eye(2)[1 * (rng.permutation(200) < 200 * share)], np.ones(200, int)
         samples = metrics.resampled("top1", logits, labels)
-        return contest.Entry(family, "", 9, 0.0, share, [], samples, logits[:, 1], {})
+        return selection.Score(family, "", 9, 0.0, share, [], samples, logits[:, 1], {})
 
-    entries = [entry(family, shares[0]), entry(contest.SCRATCH, shares[1])]
-    result = contest.verdict(entries[0], entries)
+    entries = [entry(family, shares[0]), entry(selection.SCRATCH, shares[1])]
+    result = selection.verdict(entries[0], entries)
     assert result["outcome"] == outcome
     assert re.search(words, result["verdict"])
 
@@ -151,23 +151,23 @@ def test_four_of_thirty_images_make_no_clear_winner():
     def entry(family, right):
         hits, labels = np.arange(30) < right, np.ones(30, int)
         samples = metrics.resampled("top1", np.eye(2)[1 * hits], labels)
-        return contest.Entry(family, "", 9, 0.0, hits.mean(), [], samples, hits, {})
+        return selection.Score(family, "", 9, 0.0, hits.mean(), [], samples, hits, {})
 
-    entries = [entry(contest.RUN, 30), entry(contest.STOCK, 26)]
-    assert contest.verdict(entries[0], entries)["outcome"] == "within noise"
+    entries = [entry(selection.RUN, 30), entry(selection.STOCK, 26)]
+    assert selection.verdict(entries[0], entries)["outcome"] == "within noise"
 
 
 @given(st.integers(10, 200), st.integers(0, 9), st.integers(0, 9))
 def test_the_words_of_a_verdict_agree_with_its_interval(both, won, lost):
     def entry(family, hits):
         samples = metrics.resampled("top1", np.eye(2)[hits], np.ones(len(hits), int))
-        return contest.Entry(family, "", 9, 0.0, hits.mean(), [], samples, hits, {})
+        return selection.Score(family, "", 9, 0.0, hits.mean(), [], samples, hits, {})
 
     entries = [
-        entry(contest.RUN, np.repeat([1, 1, 0], [both, won, lost])),
-        entry(contest.STOCK, np.repeat([1, 0, 1], [both, won, lost])),
+        entry(selection.RUN, np.repeat([1, 1, 0], [both, won, lost])),
+        entry(selection.STOCK, np.repeat([1, 0, 1], [both, won, lost])),
     ]
-    result = contest.verdict(entries[0], entries)
+    result = selection.verdict(entries[0], entries)
     low, high = map(float, re.search(r"interval (\S+) to (\S+?)\. ", result["verdict"]).groups())
     assert result["outcome"] == ("clear" if low > 0 else "upset" if high < 0 else "within noise")
     assert result["outcome"] == "within noise" or abs(won - lost) >= 5
@@ -210,8 +210,8 @@ def test_the_recipes_are_valid():
     for recipe in RECIPES.glob("*.cfg"):
         for data in sets:
             flags = [f"--flagfile={recipe}", f"--flagfile={data}"]
-            values = command_line.parse(flags, settings.all_groups(), "")
-            settings.check(values, values["protocol"])
+            values = command_line.parse(flags, [protocol_settings.EvaluateConfig], "")
+            protocol_settings.EvaluateConfig.of(values).check_for(values["protocol"])
     for name, config in re.findall(r"tfds:(\w+)/?(.*)", "".join(path.read_text() for path in sets)):
         assert not config or config in tfds.builder_cls(name).builder_configs
         assert tfds.builder_cls(name).name == name
@@ -219,12 +219,12 @@ def test_the_recipes_are_valid():
 
 def test_deleting_classifiers_keeps_the_order_and_leaves_a_default(byol_run, colours):
     def kept():
-        return finished.open_classifier(finished.open_run(byol_run), finished.ClassifierChoice())
+        return finished.Run.open(byol_run).classifier()
 
     score(byol_run, colours, "--protocol=logistic")
     first = kept().folder
-    card = json.loads((first / finished.CARD).read_text()) | {"is_default": False}
-    (first.rename(first.with_name("logistic-7")) / finished.CARD).write_text(json.dumps(card))
+    card = json.loads((first / finished.METADATA).read_text()) | {"is_default": False}
+    (first.rename(first.with_name("logistic-7")) / finished.METADATA).write_text(json.dumps(card))
     assert (kept().folder.name, kept().card.input["padding"]) == ("logistic-7", 1)
     score(byol_run, colours, "--protocol=logistic")
     assert kept().folder.name == "logistic-8"

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tf_ssl import command_line
-from tf_ssl.runs import settings
+from tf_ssl.cli import command_line
+from tf_ssl.runs import config as configs
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "reproduce.py"))
 
@@ -20,8 +20,8 @@ def commands(monkeypatch):
         if command[2] == "tf_ssl.evaluate":
             seen.append(command)
             return SimpleNamespace(stdout=b'{"score": 0.9}')
-        values = command_line.parse(command[3:], settings.all_groups(), "")
-        settings.check_request(values)
+        values = command_line.parse(command[3:], configs.all_groups(), "")
+        configs.check_given(values)
         seen.append(values)
         after = dict.fromkeys(
             ["accuracy", "si", "sd", "ag", "knn", "few_label"], 0.5 + 0.1 * values["seed"]

@@ -16,9 +16,10 @@ import pytest
 from helpers import Crash, assert_all_close, write_images
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tf_ssl import storage, train
-from tf_ssl.errors import Stopped, UsageError
-from tf_ssl.methods.checkpointing import Checkpointing
+from tf_ssl import train
+from tf_ssl.core import storage
+from tf_ssl.core.errors import Stopped, UsageError
+from tf_ssl.training.checkpoints import Checkpointing
 
 FLAGS = ["--method=sla", "--steps=50", "--batch_size=8", "--accumulate=2", "--keep_best"]
 

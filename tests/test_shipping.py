@@ -18,8 +18,8 @@ from PIL import Image
 from tensorboard.plugins.projector import ProjectorConfig
 
 from tf_ssl import embed, evaluate, export, similar
-from tf_ssl.errors import UsageError
-from tf_ssl.shipping import formats
+from tf_ssl.core.errors import UsageError
+from tf_ssl.serving import formats
 
 
 def test_embed_writes_the_encoders_output_and_a_projector(byol_run, colours, tmp_path):

@@ -14,7 +14,7 @@ from scipy.special import log_softmax, softmax
 import tf_ssl
 from tf_ssl.augment import transform_sets, transforms
 from tf_ssl.methods import sla
-from tf_ssl.methods.classifier import TransformClassifier
+from tf_ssl.methods.classifier import Classifier
 
 IMAGES, LABELS = pixels(5, 2), np.array([0, 2, 1, 2, 0])
 N, M = 3, 4
@@ -122,7 +122,7 @@ def test_one_step_matches_numpy(method):
     check_one_step(method)
 
 
-ONE_PASS = (TransformClassifier, "features_of_all", "return fixed.features(")
+ONE_PASS = (Classifier, "features_of_all", "return fixed.features(")
 SILENT_MISTAKES = {
     "averaging probabilities in AG": (
         sla.SLA, "forward", "ops.mean(matched_bnm, axis=2)",

@@ -4,7 +4,7 @@ import tensorflow as tf
 from helpers import numeric_gradient
 from scipy import optimize, special
 
-from tf_ssl import solvers
+from tf_ssl.evaluation import solvers
 from tf_ssl.losses import cross_entropy
 
 SUPPORT = np.float32([[[0, 0], [2, 0], [0, 2], [2, 4]]])

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tf_ssl import evaluate
-from tf_ssl.data import copies, sources, splits
+from tf_ssl.core.errors import UsageError
+from tf_ssl.data import leaks, splits
 from tf_ssl.data.groups import Groups
 from tf_ssl.data.listing import Source, Split
-from tf_ssl.errors import UsageError
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_resized_and_recompressed_copies_are_found_and_look_alikes_are_not(tmp_p
     scratched.save(tmp_path / "test" / "scratched.png")
     smooth_picture(96, 128, 99).save(tmp_path / "test" / "stranger.png")
     data = decoded(tmp_path, 32).splits
-    assert copies.among(data["test"], data["train"]).tolist() == [True, True, False, False]
+    assert leaks.has_copy_in(data["test"], data["train"]).tolist() == [True, True, False, False]
 
 
 def write_patients(folder, patients, nested=False, seed=0):
@@ -202,7 +202,7 @@ def test_splits_are_disjoint_keep_groups_whole_and_lose_nothing(members, share, 
     names = [f"{name}/p{group}/{i}" for i, (name, group) in enumerate(members)]
     images, classes = pixels(len(names)), [name for name, _ in members]
     split = Split("", "made", names, classes, images.__getitem__, lambda i: i)
-    data = sources.decode(Source("made", {"train": split}), 8, {"cache_gb": 0})
+    data = decoded(Source("made", {"train": split}), 8, cache_gb=0)
     try:
         parts = splits.partition(data, share, seed, Groups(rule, data.class_names))
     except UsageError:

@@ -18,8 +18,9 @@ from write_stored_files import encoder
 
 import tf_ssl
 from tf_ssl import auto, embed, evaluate, export, predict, train, transfer
-from tf_ssl.errors import UsageError
-from tf_ssl.runs import directory, settings
+from tf_ssl.core.errors import UsageError
+from tf_ssl.runs import config as configs
+from tf_ssl.runs import directory
 
 ARCHIVES = sorted((Path(__file__).parent / "stored").glob("format-*.tar.xz"))
 DATA = {
@@ -108,7 +109,7 @@ def test_a_stopped_run_ends_as_it_would_have(name):
 @pytest.mark.parametrize("name", DATA)
 def test_an_upgraded_run_has_every_setting_that_its_method_reads(name):
     config = directory.read_config(Path("stopped", name))
-    assert settings.names_read_by(config["method"]) <= set(config)
+    assert configs.names_read_by(config["method"]) <= set(config)
 
 
 def test_a_finished_run_is_scored_exported_and_trained_on(capsys):

@@ -1,6 +1,5 @@
 """The train command, from flags to the run directory."""
 
-import itertools
 import shutil
 import subprocess
 import sys
@@ -16,8 +15,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tf_ssl
 from tf_ssl import train
+from tf_ssl.core import budget
 from tf_ssl.networks.encoders import batch_norms
-from tf_ssl.runs import budget
+from tf_ssl.tasks import steps
+from tf_ssl.training.callbacks import TimeLimit
 
 
 @pytest.fixture(scope="module")
@@ -185,14 +186,14 @@ def test_an_encoder_that_validates_worse_than_its_start_is_not_handed_back(run, 
 
 
 def test_minutes_become_steps_once(run, tiny, monkeypatch):
-    monkeypatch.setattr(budget, "measure", lambda *_: budget.Pace(600, 600))
+    monkeypatch.setattr(steps, "measure_pace", lambda *_: steps.Pace(600, 600))
     result = run(tiny, "--minutes=335")  # less 15 to start and export, in steps of 10, less 4%
     assert result.config["steps"] == result.summary["steps"] == 30
 
 
 def test_slow_reading_does_not_shorten_a_run_of_no_stated_length(run, tiny, monkeypatch):
-    monkeypatch.setattr(budget, "measure", lambda *_: budget.Pace(0, 2))
-    monkeypatch.setattr(train, "time", SimpleNamespace(monotonic=lambda: time.monotonic() - 3600))
+    monkeypatch.setattr(steps, "measure_pace", lambda *_: steps.Pace(0, 2))
+    monkeypatch.setattr(train, "Budget", lambda: budget.Budget(began=time.monotonic() - 3600))
     assert run(tiny).summary["steps"] > 20
 
 
@@ -200,13 +201,13 @@ def test_slow_reading_does_not_shorten_a_run_of_no_stated_length(run, tiny, monk
 def test_the_schedule_ends_on_time_when_the_machine_slows(
     seconds_per_step, steps_done, monkeypatch
 ):
-    clock = itertools.count(0, seconds_per_step)
-    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    clock = SimpleNamespace(monotonic=lambda: seconds_per_step * int(model.step.numpy()))
+    monkeypatch.setattr(budget, "time", clock)
     model = tf_ssl.Supervised(tiny_encoder(), 2)
     model.compile(tf_ssl.SGD(tf_ssl.warmup_cosine(0.1, 100)))
-    timetable = budget.Timetable(100, deadline=104)
-    model.fit(pixels(2), [0, 1], steps_per_epoch=100, callbacks=[timetable], verbose=0)
-    assert model.step.numpy() == steps_done == 100 - timetable.skipped
+    limit = TimeLimit(100, 104.0)
+    model.fit(pixels(2), [0, 1], steps_per_epoch=100, callbacks=[limit], verbose=0)
+    assert model.step.numpy() == steps_done == 100 - limit.skipped
     assert float(model.optimizer.learning_rate) == pytest.approx(0, abs=1e-7)
 
 

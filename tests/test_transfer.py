@@ -13,10 +13,11 @@ from helpers import Crash, CrashAt, assert_all_close, largest_change
 from PIL import Image
 from scenes import HEIGHT, NAMES, WIDTH, put, scene, strided_encoder, write_scenes
 
-from tf_ssl import command_line, embed, export, predict, transfer
-from tf_ssl.errors import UsageError
+from tf_ssl import embed, export, predict, transfer
+from tf_ssl.core.errors import UsageError
 from tf_ssl.methods.method import Method
-from tf_ssl.runs import settings
+from tf_ssl.runs import config as configs
+from tf_ssl.workflows.train import transfer_as_training
 
 RECIPES = sorted((Path(__file__).parents[1] / "flags" / "transfer").glob("*.cfg"))
 STILL = ("--zoom=1,1", "--flip=0", "--color_jitter=0")
@@ -155,7 +156,5 @@ def test_mistakes_are_named_and_leave_nothing(flags, message, tmp_path, monkeypa
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
 def test_recipes_are_valid_and_say_how_to_run_them(recipe):
     flags = [f"--flagfile={recipe}", "--data=x", "--encoder=resnet50"]
-    settings.check_request(
-        transfer.as_training(command_line.parse(flags, transfer.all_groups(), ""))
-    )
+    configs.check_given(transfer_as_training(transfer.parse(flags)))
     assert f"--flagfile=flags/transfer/{recipe.name}" in recipe.read_text()

@@ -5,15 +5,17 @@ import pytest
 import tensorflow as tf
 from helpers import CLASSES, write_colours, write_images
 
-from tf_ssl import command_line, tune
+from tf_ssl import tune
 from tf_ssl.augment.settings import ViewSettings
-from tf_ssl.errors import UsageError
-from tf_ssl.runs import settings
-from tf_ssl.search import policies, study, trials
+from tf_ssl.cli import command_line
+from tf_ssl.core import budget
+from tf_ssl.core.errors import UsageError
+from tf_ssl.runs import config as configs
+from tf_ssl.workflows.search import policies, trials
 
 
 def read(path):
-    return command_line.parse([f"--flagfile={path}"], settings.all_groups(), "")
+    return command_line.parse([f"--flagfile={path}"], configs.all_groups(), "")
 
 
 @pytest.fixture
@@ -35,15 +37,14 @@ def tried(monkeypatch):
 
     seen = Tried()
     monkeypatch.setattr(trials.Trials, "run", run)
-    monkeypatch.setattr(study, "time", type("Clock", (), {"monotonic": lambda: 60 * len(seen)}))
-    monkeypatch.setattr(tune, "time", study.time)
+    monkeypatch.setattr(budget, "time", type("Clock", (), {"monotonic": lambda: 60 * len(seen)}))
     return seen
 
 
 def search(tiny, data, output, *flags):
     assert tune.main([tiny, f"--data={data}", f"--output={output}", "--steps=4", *flags]) == 0
     found = read(output)
-    settings.check_request(found)
+    configs.check_given(found)
     assert found.pop("split_seed") == 0
     return found
 

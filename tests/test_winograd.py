@@ -6,7 +6,7 @@ from helpers import assert_all_close, pixels, values
 from keras import layers
 
 import tf_ssl
-from tf_ssl.methods import winograd
+from tf_ssl.training import winograd
 
 
 def direct_sum(images, kernel):

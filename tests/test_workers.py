@@ -15,7 +15,7 @@ import pytest
 from helpers import assert_all_close
 
 from tf_ssl import train
-from tf_ssl.errors import UsageError
+from tf_ssl.core.errors import UsageError
 
 
 @contextlib.contextmanager

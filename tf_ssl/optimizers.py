@@ -8,8 +8,10 @@ from keras import KerasTensor as Tensor
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
+from tf_ssl.core import keras_compat
 
-class _CoupledMomentum(keras.optimizers.Optimizer):
+
+class _CoupledMomentum(keras_compat.Optimizer):
     """`m = momentum * m + direction; w -= lr * m`, with weight decay inside the direction."""
 
     nesterov = False
@@ -29,31 +31,19 @@ class _CoupledMomentum(keras.optimizers.Optimizer):
             return
         super().build(variables)
         self._momenta = self.add_optimizer_variables(variables, "momentum")
-        self._decays = [
-            (self.weight_decay or 0.0) if self._use_weight_decay(variable) else 0.0
-            for variable in variables
-        ]
+        self._decays = [*map(self.decay_of, variables)]
 
     def direction(self, gradient: Tensor, weight: Tensor, decay: float) -> Tensor:
         raise NotImplementedError
 
     def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
-        index = self._get_variable_index(variable)
+        index = self.index_of(variable)
         gradient = ops.cast(ops.convert_to_tensor(gradient, sparse=False), variable.dtype)
         direction = self.direction(gradient, ops.convert_to_tensor(variable), self._decays[index])
         momentum = self._momenta[index] * self.momentum + direction
         self.assign(self._momenta[index], momentum)
         step = direction + self.momentum * momentum if self.nesterov else momentum
         self.assign_sub(variable, ops.cast(learning_rate, variable.dtype) * step)
-
-    def _get_current_learning_rate(self) -> Tensor:
-        """Under `gradient_accumulation_steps`, Keras's own schedules count batches, not updates."""
-        if isinstance(self._learning_rate, Schedule):
-            return self._learning_rate(self.iterations)
-        return super()._get_current_learning_rate()
-
-    def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
-        """Turns off Keras's decoupled decay, which would come on top of ours."""
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "momentum": self.momentum}
@@ -65,6 +55,12 @@ class SGD(_CoupledMomentum):
 
     `keras.optimizers.SGD` keeps its decay out of the momentum, which makes the same number about
     ten times weaker, and keeps the learning rate inside it.
+
+    Args:
+        learning_rate: A number or a schedule.
+        weight_decay: Added to the gradient, times the weight.
+        momentum: From 0 to below 1.
+        nesterov: Use Nesterov's momentum.
 
     >>> weight = keras.Variable([1.0])
     >>> _ = SGD(0.5, weight_decay=0.5).apply([ops.ones(1)], [weight])  # 1 - 0.5 * (1 + 0.5)
@@ -97,6 +93,12 @@ class LARS(_CoupledMomentum):
     For each weight tensor: `d = g + weight_decay * w`, rescaled to the length `trust * |w|`; then
     `m = momentum * m + d; w -= lr * m`. Biases and batch-norm parameters (rank 1) take `d = g`.
 
+    Args:
+        learning_rate: A number or a schedule.
+        weight_decay: Added to the gradient, times the weight.
+        momentum: From 0 to below 1.
+        trust: The length of a step at a rate of 1, as a share of the weight's.
+
     >>> weight = keras.Variable([[3.0, 4.0]])
     >>> _ = LARS(1.0, trust=0.1).apply([ops.array([[0.0, 99.0]])], [weight])  # a step of |w| / 10
     >>> weight.numpy()
@@ -128,6 +130,11 @@ class LARS(_CoupledMomentum):
 
 def warmup_cosine(peak: float, steps: int, warmup_steps: int = 0) -> Schedule:
     """Returns a rate that rises from 0 to `peak`, then falls along a cosine to 0 at `steps`.
+
+    Args:
+        peak: The highest rate.
+        steps: The length of training, in updates.
+        warmup_steps: The updates that the rise takes.
 
     >>> schedule = warmup_cosine(2.0, steps=30, warmup_steps=10)
     >>> [round(float(schedule(step)), 3) for step in (0, 5, 10, 20, 30)]

@@ -12,10 +12,9 @@ import keras
 import numpy as np
 
 from tf_ssl import BYOL
-from tf_ssl.errors import UsageError
-from tf_ssl.methods.table import METHODS
-from tf_ssl.networks import catalog
-from tf_ssl.runs import assembly, defaults, settings
+from tf_ssl.core.errors import UsageError
+from tf_ssl.runs import config as configs
+from tf_ssl.tasks import building, defaults
 
 Values = Mapping[str, Any]
 
@@ -30,37 +29,34 @@ class State(NamedTuple):
     optimizer: list[Any]
 
 
-def resolve(given: Values, side: int) -> dict[str, Any]:
-    """Fills in what the flags leave open as `tf_ssl.train` does on a GPU."""
-    settings.check_request(given)
-    method = given.get("method", settings.RunSettings.method)
-    values = {"method": method, "encoder": "resnet18", "image_size": side, "batch_size": 256}
-    values |= given
+def resolve(given: Values, side: int) -> Any:
+    """Returns a `RunConfig`, with what the flags leave open as `tf_ssl.train` has it on a GPU."""
+    configs.check_given(given)
+    config = configs.config_of(given).with_defaults(
+        encoder="resnet18", image_size=side, batch_size=256, held_out=0.1
+    )
     if refused := [name for name in _NEED_TENSORFLOW if name in given]:
         raise UsageError(f"--{refused[0]} needs tf_ssl.train. Leave it out.")
-    if given.get("precision") == "mixed_float16":
+    if config.precision == "mixed_float16":
         raise UsageError("On JAX, the loss is not scaled. Give --precision=mixed_bfloat16.")
-    if METHODS[method].has_episodes:
-        raise UsageError(f"--method={method} needs tf_ssl.train.")
-    if catalog.has_weights(values["encoder"]) or values["image_size"] != side:
+    if config.entry.family == "few_shot":
+        raise UsageError(f"--method={config.method} needs tf_ssl.train.")
+    if config.encoder_spec.weights or config.shape[:2] != (side, side):
         raise UsageError(f"On JAX, give a new --encoder, and the images' own size of {side}.")
-    if METHODS[method].needs_labels:
-        chosen = defaults.classification(values, is_trained=False)
-    else:
-        chosen = defaults.pretraining(values, on_gpu=True, is_trained=False)
-    values = settings.declared_defaults(method) | chosen | values
-    if values["precision"] == "auto":
-        values["precision"] = "mixed_bfloat16" if jax.default_backend() == "gpu" else "float32"
-    return values
+    if config.precision == "auto":
+        on_gpu = jax.default_backend() == "gpu"
+        config = config.replace(precision="mixed_bfloat16" if on_gpu else "float32")
+    if config.entry.family == "classification":
+        return defaults.classification(config, is_pretrained=False)
+    return defaults.pretraining(config, on_gpu=True, is_pretrained=False)
 
 
-def build(values: Values, classes: int, steps: int) -> tuple[Any, State]:
-    keras.utils.set_random_seed(values["seed"])
-    any_size = values.get("view_size", values["image_size"]) != values["image_size"]
-    options = {"num_classes": classes} if METHODS[values["method"]].needs_labels else {}
-    model = assembly.method(values, assembly.new_encoder(values, any_size), **options)
-    chosen = settings.OptimizerSettings.pick(values)
-    model.compile(assembly.optimizer(chosen, steps, values["precision"]))
+def build(config: Any, classes: int, steps: int) -> tuple[Any, State]:
+    keras.utils.set_random_seed(config.seed)
+    has_labels = config.entry.family == "classification"
+    encoder = building.new_encoder(config, not has_labels and config.view_size != config.image_size)
+    model = building.method(config, encoder, **({"num_classes": classes} if has_labels else {}))
+    model.compile(building.optimizer(config, steps))
     model.optimizer.build(model.trainable_variables)
     groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
     # Copies, as each step gives up the arrays of the last.
@@ -79,23 +75,23 @@ def compile_step(model: Any, images: np.ndarray, labels: np.ndarray) -> Callable
     def loss(trainable: list[Any], others: list[Any], inputs: list[Any]) -> Any:
         with holding(model, trainable, others) as scope:
             result = model.objective(*inputs, training=True)
-        mean = (result[0] if model.needs_labels else result).mean()
+        mean = (result[0] if model.label_count else result).mean()
         return mean, [scope.get_current_value(each) for each in model.non_trainable_variables]
 
     def step(state: State, data: Any, rows: Any, number: Any, tau: Any) -> tuple[State, Any]:
-        layers = [model.augment] if model.needs_labels else model.views
+        layers = [model.augment] if model.label_count else model.views
         key = jax.random.fold_in(jax.random.key(model.seed), number)
         draws = jax.random.uniform(key, (len(layers), len(rows), layers[0].draws_per_image))
         with jax.default_matmul_precision("float32"):  # crops are matrix products
             inputs = [layer(data[0][rows], own) for layer, own in zip(layers, draws, strict=True)]
-        inputs += [model.targets(data[1][rows])] if model.needs_labels else []
+        inputs += [model.targets(data[1][rows])] if model.label_count else []
         (mean, others), gradients = jax.value_and_grad(loss, has_aux=True)(*state[:2], inputs)
         trainable, slots = model.optimizer.stateless_apply(
             state.optimizer, gradients, state.trainable
         )
         with holding(model, trainable, others) as scope:
             if isinstance(model, BYOL):
-                model.target.follow(1 - tau)
+                model.target.update(1 - tau)
         others = [scope.get_current_value(each) for each in model.non_trainable_variables]
         return State(trainable, others, slots), mean
 

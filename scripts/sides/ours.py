@@ -16,11 +16,13 @@ import keras
 import tensorflow as tf
 
 from sides.stopwatch import Stopwatch
-from tf_ssl.methods.checkpointing import Checkpointing
-from tf_ssl.networks.encoders import all_layers
-from tf_ssl.runs import budget, devices, fitting, inputs, plan, request
-from tf_ssl.runs.log import MetricsLog
-from tf_ssl.runs.progress import Progress
+from tf_ssl.core import messages
+from tf_ssl.core.keras_compat import all_layers
+from tf_ssl.runs import request
+from tf_ssl.tasks import inputs, plan, steps
+from tf_ssl.training import devices
+from tf_ssl.training.callbacks import MetricsLog, Progress, StepTimer, TimeLimit
+from tf_ssl.training.checkpoints import Checkpointing
 
 _STEPS = 100_000
 _STEPS_PER_TURN, _FEWEST_TURNS = 10, 10
@@ -81,24 +83,26 @@ def matmul_peak(dtype: str) -> float:
 def main(seconds: float, beside_bare_steps: bool = False, **given: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         asked = request.make(given | {"run_dir": folder, "cache_dir": f"{folder}/cache"})
-        made = plan.make(asked, inputs.open_sources(given), devices.set_up("auto"))
-        model, size = fitting.new_model(made), made.values["batch_size"]
-        fitting.prepare(model, made, _STEPS)
-        log, timer = MetricsLog(made.run_dir, writes=True), budget.StepTimer()
-        timetable, checkpoints = budget.Timetable(_STEPS), Checkpointing(made.run_dir / "kept", 120)
-        usual = [timer, timetable, Progress(log, timer, timetable, size, True), checkpoints]
+        task = plan.make(asked, inputs.open_sources(asked.config), devices.set_up("auto"))
+        config, size = task.config, task.config.batch_size
+        model = steps.new_model(task.model, config, task.devices)
+        steps.compile(model, config, task.devices, _STEPS)
+        log, timer, limit = MetricsLog(Path(folder), writes=True), StepTimer(), TimeLimit(_STEPS)
+        checkpoints = Checkpointing(Path(folder, "kept"), 120)
+        usual = [timer, limit, Progress(log, timer, limit, size, True), checkpoints]
         callbacks = model.required_callbacks(usual)
         checkpoints.open(model, [*callbacks, log])
         log.start()
-        batch = (tf.constant(made.job.train[:size].centres()),)
+        batch = (tf.constant(task.train[:size].centres()),)
         timing = BesideBareSteps(seconds, batch) if beside_bare_steps else Timing(seconds)
-        fitting.fit(model, made, _STEPS, [*callbacks, timing])
+        with messages.showing():
+            steps.fit(model, config, task.train, _STEPS, [*callbacks, timing])
         cached = sum(path.stat().st_size for path in Path(folder, "cache").rglob("*")) / 1e6
     if isinstance(timing, BesideBareSteps):
         timing.stopwatch.report(size, share_of_bare_step=sum(timing.ratios) / len(timing.ratios))
         return
     rate = operations_per_image(model) * size * timing.stopwatch.steps_per_second()
-    peak = matmul_peak(made.values["precision"].removeprefix("mixed_"))
+    peak = matmul_peak(config.precision.removeprefix("mixed_"))
     timing.stopwatch.report(
         size, share_of_peak=rate / peak, peak_gigaflops=peak / 1e9, mapped_megabytes=cached
     )

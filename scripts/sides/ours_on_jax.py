@@ -18,18 +18,18 @@ from tf_ssl.networks.precision import computing_in
 
 def main(seconds: float, **given: Any) -> None:
     images, labels = plain_folder.read(Path(given["data"]))
-    values = jax_step.resolve(given, images.shape[1])
-    model, state = jax_step.build(values, labels.max() + 1, steps=100_000)
+    config = jax_step.resolve(given, images.shape[1])
+    model, state = jax_step.build(config, labels.max() + 1, steps=100_000)
     step, stopwatch = jax_step.compile_step(model, images, labels), Stopwatch(seconds)
     loss: Any = 0.0
-    with computing_in(values["precision"], model):
+    with computing_in(config.precision, model):
         for number in itertools.count():
-            rows = np.random.default_rng(number).integers(len(images), size=values["batch_size"])
+            rows = np.random.default_rng(number).integers(len(images), size=config.batch_size)
             (state, loss), earlier = step(state, rows, number, 0.99), loss
             float(earlier)  # one step runs ahead, so that the device never waits
             if stopwatch.tick():
                 break
-    stopwatch.report(values["batch_size"])
+    stopwatch.report(config.batch_size)
 
 
 if __name__ == "__main__":

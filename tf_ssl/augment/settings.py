@@ -1,15 +1,12 @@
 """The settings of the random views."""
 
-import dataclasses
-
-from tf_ssl.errors import UsageError
-from tf_ssl.settings import Settings, setting
+from tf_ssl.core.errors import UsageError
+from tf_ssl.core.settings import Settings, setting
 
 # One chance for both views, or one for each.
 Chance = float | tuple[float, float]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class ViewSettings(Settings):
     """Views. A chance is one number for both views, or two, as in 1.0,0.1."""
 
@@ -48,9 +45,9 @@ class ViewSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, value in vars(self).items():
-            if isinstance(value, tuple | list) and len(value) != 2:
-                raise UsageError(f"{name} takes one number or two. Received: {value}.")
+        for name in ViewSettings.fields():
+            if isinstance(value := getattr(self, name), tuple | list) and len(value) != 2:
+                raise UsageError(f"`{name}` takes one number or two. Received: {value}.")
 
     def chance(self, name: str, view: int) -> float:
         """Returns the chance of step `name` in view 0 or 1."""
@@ -65,7 +62,6 @@ WHOLE_IMAGE = {"crop_area": 1.0, "crop_ratio": 1.0}
 NO_COLOR_CHANGES = {"jitter": 0.0, "gray": 0.0, "blur": 0.0, "solarize": 0.0}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class AugmentSettings(Settings):
     """Classifiers: what follows the view. Their view changes no colours unless asked to."""
 
@@ -74,7 +70,6 @@ class AugmentSettings(Settings):
     cutout: int = setting("Side of a square to blank out in each image, in pixels.", 0, low=0)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class WindowSettings(Settings):
     """What training shows of an image. Its annotation moves with it."""
 
@@ -91,5 +86,5 @@ class WindowSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (isinstance(self.zoom, tuple | list) and self.zoom[0] <= self.zoom[1]):
-            raise UsageError(f"--zoom takes LEAST,MOST, such as 0.5,2. Received: {self.zoom}.")
+        if self.zoom and not (isinstance(self.zoom, tuple | list) and self.zoom[0] <= self.zoom[1]):
+            raise UsageError(f"`zoom` takes LEAST,MOST, such as 0.5,2. Received: {self.zoom}.")

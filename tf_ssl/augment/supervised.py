@@ -1,6 +1,5 @@
 """The random augmentation of classifiers."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from keras import ops
 from tf_ssl.augment import autoaugment, patches
 from tf_ssl.augment.settings import NO_COLOR_CHANGES, WHOLE_IMAGE, AugmentSettings
 from tf_ssl.augment.views import View
-from tf_ssl.errors import UsageError
+from tf_ssl.core.errors import UsageError
 
 
 @keras.saving.register_keras_serializable("tf_ssl")
@@ -36,9 +35,9 @@ class Augment(View):
     ) -> None:
         own = AugmentSettings.pick(settings)
         for_view: dict[str, Any] = WHOLE_IMAGE | NO_COLOR_CHANGES
-        for_view |= {name: value for name, value in settings.items() if name not in vars(own)}
+        for_view |= {name: value for name, value in settings.items() if name not in own.fields()}
         if pairs := [name for name, value in for_view.items() if isinstance(value, tuple | list)]:
-            raise UsageError(f"A classifier sees one view, so {pairs[0]} takes one number.")
+            raise UsageError(f"A classifier sees one view, so `{pairs[0]}` takes one number.")
         super().__init__(size, **for_view)
         self.extras, self.fill = own, fill
 
@@ -54,4 +53,4 @@ class Augment(View):
         return images
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **dataclasses.asdict(self.extras), "fill": self.fill}
+        return {**super().get_config(), **self.extras.as_dict(), "fill": self.fill}

@@ -7,7 +7,7 @@ A transform is written as a counter-clockwise angle, an order of output channels
 import re
 from typing import NamedTuple
 
-from tf_ssl.errors import UsageError
+from tf_ssl.core.errors import UsageError
 
 _QUARTERS, _HALVES = ("0", "90", "180", "270"), ("0", "180")
 _CYCLES, _ORDERS = ("RGB", "GBR", "BRG"), ("RGB", "RBG", "GRB", "GBR", "BRG", "BGR")

@@ -11,6 +11,7 @@ from keras import KerasTensor as Tensor
 from keras import ops
 
 from tf_ssl.augment import transform_sets
+from tf_ssl.core.errors import UsageError
 
 Transform = str | Callable[[Tensor], Tensor]
 Shape = tuple[int, int, int]
@@ -95,9 +96,9 @@ def repeats(transforms: Sequence[Transform], images: np.ndarray) -> list[int]:
 def _check_fits(text: str, shape: Shape) -> None:
     turns, channels = transform_sets.parse(text)
     if turns % 2 and shape[0] != shape[1]:
-        raise ValueError(
+        raise UsageError(
             f"Quarter turns need square images. Received: images of shape {shape}. Crop or resize "
-            "them so that height equals width, or use transforms='rotation2'."
+            "them so that height equals width, or use `transforms=rotation2`."
         )
     if channels != (0, 1, 2) and shape[2] != 3:
         raise ValueError("Colour orders need RGB images. Use transforms='rotation' on gray ones.")

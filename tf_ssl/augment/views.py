@@ -1,6 +1,5 @@
 """BYOL's two view distributions (Grill et al. 2020, appendix B)."""
 
-import dataclasses
 from typing import Any
 
 import keras
@@ -10,6 +9,7 @@ from keras import ops
 from tf_ssl.augment import color, spatial
 from tf_ssl.augment.layer import Augmentation
 from tf_ssl.augment.settings import LARGEST_SIDE_WITHOUT_BLUR, ViewSettings
+from tf_ssl.core.errors import UsageError
 
 _STEPS = ("flip", "jitter", "gray", "blur", "solarize")
 
@@ -45,7 +45,7 @@ class View(Augmentation):
         self.view = view
         self.settings = ViewSettings(**settings)
         if self.settings.chance("turn", view) and self.height != self.width:
-            raise ValueError(f"`turn` needs square views. Received: size={size}.")
+            raise UsageError(f"`turn` needs square views. Received: size={size}.")
 
     def transform(self, images: Tensor, draws: Tensor) -> Tensor:
         settings = self.settings
@@ -59,7 +59,7 @@ class View(Augmentation):
         box = spatial.random_box(box_draws, height, width, settings.crop_area, settings.crop_ratio)
         x = spatial.resized_crop(x, box, (self.height, self.width), chosen["flip"])
         if turn := settings.chance("turn", self.view):
-            share = (1024 * draws[:, 12]) % 1 / turn  # a draw's fine digits serve as another
+            share = (1024 * draws[:, 12]) % 1 / turn  # the low bits give an independent draw
             x = spatial.quarter_turns(x, ops.where(share < 1, ops.floor(4 * share), 0.0))
         if channels == 1:
             x = ops.repeat(x, 3, axis=1)
@@ -97,13 +97,17 @@ class View(Augmentation):
 
     def get_config(self) -> dict[str, Any]:
         own = {"size": (self.height, self.width), "view": self.view}
-        return {**super().get_config(), **own, **dataclasses.asdict(self.settings)}
+        return {**super().get_config(), **own, **self.settings.as_dict()}
 
 
 def view_pair(size: int | tuple[int, int], **settings: Any) -> tuple[View, View]:
     """Returns BYOL's two views: the paper's, less the blur at 64 pixels or fewer.
 
-    `settings` changes any field of `ViewSettings`: `view_pair(32, flip=0, gray=(0.2, 0.5))`.
+    Args:
+        size: Side of the views, or (height, width).
+        **settings: Any field of `ViewSettings`. A chance is one number, or one for each view.
+
+    >>> first, second = view_pair(32, flip=0, gray=(0.2, 0.5))
     """
     if (size if isinstance(size, int) else min(size)) <= LARGEST_SIDE_WITHOUT_BLUR:
         settings.setdefault("blur", 0.0)

@@ -1,6 +1,5 @@
 """Zooms, shifts and mirrors images together with their masks, depth maps or boxes."""
 
-import dataclasses
 import math
 from typing import Any, NamedTuple, Self
 
@@ -69,7 +68,6 @@ class Window(NamedTuple):
 
 
 @keras.saving.register_keras_serializable("tf_ssl")
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Windows(WindowSettings):
     """Turns a row of uniform draws for each image into its window, and its colours."""
 
@@ -104,7 +102,7 @@ class Windows(WindowSettings):
         return ops.transpose(shown, (0, 2, 3, 1))
 
     def get_config(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return self.as_dict()
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:

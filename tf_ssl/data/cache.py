@@ -6,6 +6,7 @@ third file names the images, so that the pixels of one that is deleted can be de
 """
 
 import contextlib
+import io
 import json
 import os
 import shutil
@@ -13,16 +14,16 @@ import time
 import weakref
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import filelock
 import numpy as np
 import platformdirs
 
-from tf_ssl import storage
-from tf_ssl.data import files
+from tf_ssl.core import storage
+from tf_ssl.data.layouts import files
 from tf_ssl.data.listing import Split, digest
-from tf_ssl.data.settings import CacheSettings
+from tf_ssl.data.spec import CacheSettings
 
 NOT_KEPT = -1
 RECORD = np.dtype(
@@ -39,6 +40,7 @@ RECORD = np.dtype(
     ]
 )
 _COMMIT_SECONDS = 2
+_MOST_IN_MEMORY = 1e9  # bytes
 
 # The entries that this process reads from, which it must not evict.
 _mapped: weakref.WeakValueDictionary[Path, np.ndarray] = weakref.WeakValueDictionary()
@@ -49,14 +51,14 @@ def byte_counts(records: np.ndarray) -> np.ndarray:
 
 
 class Entry:
-    """The records of some files, and room for their pixels. This one keeps nothing."""
+    """The records of some files, and room for their pixels in memory."""
 
     path: Path | None = None
 
-    def __init__(self, stamps: np.ndarray) -> None:
+    def __init__(self, stamps: np.ndarray, room: float = 0) -> None:
         self.records = np.zeros(len(stamps), RECORD)
         self.records["stamp"], self.records["start"] = stamps, NOT_KEPT
-        self.room = 0
+        self.room, self._end, self._pixel_file = room, 0, cast(BinaryIO, io.BytesIO())
 
     def to_read(self) -> np.ndarray:
         """Returns the rows that are new, or that were not kept and now have room."""
@@ -66,9 +68,14 @@ class Entry:
 
     def keep(self, row: int, pixels: np.ndarray) -> None:
         """Stores `records[row]`, and `pixels` if there is room."""
+        if pixels.nbytes <= self.room:
+            self._pixel_file.write(pixels.tobytes())
+            self.records["start"][row] = self._end
+            self._end += pixels.nbytes
+            self.room -= pixels.nbytes
 
     def pixels(self) -> np.ndarray:
-        return np.empty(0, np.uint8)
+        return np.frombuffer(cast(io.BytesIO, self._pixel_file).getvalue(), np.uint8)
 
 
 class _EntryOnDisk(Entry):
@@ -103,11 +110,7 @@ class _EntryOnDisk(Entry):
         self.room = int(min(limit - in_use, half_of_free_space))
 
     def keep(self, row: int, pixels: np.ndarray) -> None:
-        if pixels.nbytes <= self.room:
-            self._pixel_file.write(pixels.tobytes())
-            self.records["start"][row] = self._end
-            self._end += pixels.nbytes
-            self.room -= pixels.nbytes
+        super().keep(row, pixels)
         self._pending.append(row)
         if time.monotonic() - self._committed_at > _COMMIT_SECONDS:
             self._commit()
@@ -117,7 +120,7 @@ class _EntryOnDisk(Entry):
         # The time of last use. The file system's own clock is too coarse to order quick uses.
         os.utime(self._path, ns=(time.time_ns(),) * 2)
         if not self._end:
-            return super().pixels()
+            return np.empty(0, np.uint8)
         _mapped[self._path] = mapped = np.memmap(self._path, np.uint8, "r", shape=self._end)
         return np.asarray(mapped)
 
@@ -153,6 +156,9 @@ def open_entry(split: Split, key: object, settings: CacheSettings) -> Iterator[E
     Another process that wants it waits, and then finds it filled.
     """
     limit, rows = settings.cache_gb * 1e9, range(split.size)
+    if not split.origin:
+        yield Entry(np.zeros(split.size), _MOST_IN_MEMORY)
+        return
     stamps = np.fromiter((_stamp(split.names[row], split.stamp(row)) for row in rows), "<u8")
     listing = _listing(split, stamps)
     if limit <= 2 * RECORD.itemsize * len(stamps) + len(listing) or not is_usable(settings):

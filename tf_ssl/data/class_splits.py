@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tf_ssl.core.errors import UsageError
 from tf_ssl.data.listing import LABEL_SEPARATOR, Source, Split, digest
 from tf_ssl.data.sampling import Episode
-from tf_ssl.errors import UsageError
 
 # CIFAR-100's classes for validation and test; the others train. CIFAR-FS is by Bertinetto et al.
 # (2019), and FC100, which keeps superclasses whole, by Oreshkin et al. (2018).
@@ -66,7 +66,7 @@ def standard(source: Source, scheme: str) -> dict[str, Collection]:
     held: dict[str, Collection] = {name: text.split() for name, text in STANDARD[scheme].items()}
     if missing := sorted(set().union(*held.values()) - set(class_names(source))):
         raise UsageError(
-            f"--class_split={scheme} needs CIFAR-100; {source.name} has no class {missing[0]!r}."
+            f"`class_split={scheme}` needs CIFAR-100; {source.name} has no class {missing[0]!r}."
         )
     return held
 
@@ -112,11 +112,11 @@ def pooled(source: Source, classes: Mapping[str, Collection]) -> Source:
 def _at_random(names: list[str], episode: Episode, seed: int, source: str) -> dict[str, Collection]:
     """With too few classes for three parts, the validation classes give the final score."""
     if len(names) < 2 * (ways := episode.ways):
-        fewer = f"lower --ways to {len(names) // 2}" if len(names) >= 4 else "lower --shots"
+        fewer = f"lower `ways` to {len(names) // 2}" if len(names) >= 4 else "lower `shots`"
         raise UsageError(
             f"{ways}-way episodes need {2 * ways} classes of at least {episode.shots + 1} images, "
             f"half of them to score on, and {source} has {len(names)}. Add images, {fewer}, or "
-            "train with --method=sla."
+            "train with `method=sla`."
         )
     # Added classes leave the order of the others as it is, so that few change sides.
     left, held = sorted(names, key=lambda name: digest(ascii((seed, name)).encode())), {}

@@ -6,10 +6,10 @@ import io
 import math
 import struct
 import threading
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pillow_heif
@@ -18,16 +18,13 @@ from PIL.PngImagePlugin import PngImageFile
 
 from tf_ssl.data import deep
 from tf_ssl.data.listing import Encoded
-from tf_ssl.data.settings import LIGHT_INK, MOST_PIXELS, PixelRule
-
-pillow_heif.register_heif_opener()
-Image.MAX_IMAGE_PIXELS = MOST_PIXELS  # Pillow's own limit refuses a phone's 200 megapixels
-warnings.simplefilter("error", Image.DecompressionBombWarning)
+from tf_ssl.data.spec import DRAFT_FACTOR, LIGHT_INK, MOST_PIXELS, InputSpec
 
 # Told apart by content, not by extension. Pillow knows more, but some start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM")
 _SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
-# Of a longer image only the middle is kept.
+_SUFFIXES |= {".heic", ".heics", ".heif", ".heifs", ".hif"}
+# When cropping, only the middle of a longer image is kept.
 LONGEST_ASPECT = 2
 
 _TURN_BY_ORIENTATION = {
@@ -70,15 +67,21 @@ def stored_size(source: Encoded) -> tuple[int, int]:
         return image.size
 
 
-def read_image(source: Encoded, side: int | None = None, rule: PixelRule | None = None) -> Picture:
-    """Decodes an image, and brings its shorter side to `side` if that is given."""
-    with _upright(source, side, rule or PixelRule()) as (image, extent):
-        return Picture(np.asarray(_resize(image, side) if side else image), extent)
+def read_image(source: Encoded, spec: InputSpec | None = None) -> Picture:
+    """Decodes an image for the cache; or at its own size, if `spec` has none."""
+    spec = spec or InputSpec()
+    height, width = spec.decoded_shape
+    with _upright(source, height and max(height, width), spec) as (image, extent):
+        if height and spec.is_cropped:
+            image = _with_shorter_side(image, height)
+        elif height:
+            image = image.resize((width, height), Image.Resampling.BICUBIC)
+        return Picture(np.asarray(image), extent)
 
 
-def read_whole(source: Encoded, size: tuple[int, int] | None, rule: PixelRule) -> np.ndarray:
+def read_whole(source: Encoded, size: tuple[int, int] | None, spec: InputSpec) -> np.ndarray:
     """Decodes an image, and stretches all of it to the width and height `size` if that is given."""
-    with _upright(source, size and min(size), rule) as (image, _):
+    with _upright(source, size and min(size), spec) as (image, _):
         return np.asarray(image.resize(size or image.size, Image.Resampling.BICUBIC))
 
 
@@ -118,23 +121,21 @@ def read_values(source: Encoded) -> tuple[np.ndarray, int]:
 
 @contextlib.contextmanager
 def _upright(
-    source: Encoded, side: int | None, rule: PixelRule
+    source: Encoded, side: int | None, spec: InputSpec
 ) -> Iterator[tuple[Image.Image, deep.Extent | None]]:
-    is_first_rule = rule.pixel_rule == 1
-    with _opened(source, refuse_bands=not is_first_rule) as image, contextlib.ExitStack() as turn:
-        if math.prod(image.size) > _HUGE:
-            turn.enter_context(_HUGE_IMAGES)
+    is_first_rule = spec.pixel_rule == 1
+    with _opened(source, refuse_bands=not is_first_rule) as image:
         if isinstance(image, deep.DeepImage):
             values, orientation = image.read()
             # Each form of a large image is let go before the one after next is made.
             values, extent = deep.to_eight_bits(
-                values, rule, None if is_first_rule else image.no_data
+                values, spec, None if is_first_rule else image.no_data
             )
             image = Image.fromarray(values)
             del values
         else:
             if side:
-                image.draft(None, (4 * side, 4 * side))  # large JPEGs decode faster at 1/2 to 1/8
+                image.draft(None, (DRAFT_FACTOR * side,) * 2)
             if image.mode == "L" and "transparency" in image.info:
                 image.info["transparency"] *= _gray_stretch(image)  # Pillow leaves that one out
             image.load()
@@ -153,15 +154,18 @@ def _opened(source: Encoded, refuse_bands: bool = False) -> Iterator[Image.Image
         if isinstance(source, np.ndarray):
             yield Image.fromarray(source)
             return
-        with _as_file(source) as file:
+        if isinstance(source, Image.Image):
+            yield _deep_if_it_is(source.copy())  # since decoding changes it
+            return
+        with _as_file(source) as file, contextlib.ExitStack() as turn:
             image = deep.open_tiff(file, refuse_bands) or _open_with_pillow(file)
             if math.prod(image.size) > MOST_PIXELS:
-                raise Image.DecompressionBombError
+                raise ValueError(f"more than the limit of {MOST_PIXELS:,} pixels")
+            if math.prod(image.size) > _HUGE:
+                turn.enter_context(_HUGE_IMAGES)
+                # Pillow's own limit would refuse a phone's 200 megapixels.
+                turn.enter_context(mock.patch.object(Image, "MAX_IMAGE_PIXELS", MOST_PIXELS))
             yield image
-    except Image.UnidentifiedImageError:
-        raise UnreadableImage("not an image, or in a format that is not supported") from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise UnreadableImage(f"more than the limit of {MOST_PIXELS:,} pixels") from None
     except Exception as error:  # decoders raise all kinds on damaged files
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise UnreadableImage(reason) from error
@@ -176,10 +180,26 @@ def _as_file(source: Path | bytes) -> BinaryIO:
 
 
 def _open_with_pillow(file: BinaryIO) -> Image.Image | deep.DeepImage:
-    image = Image.open(file, formats=FORMATS)
+    image = _identified(file)
     if isinstance(image, PngImageFile) and "16" in str(image.tile[0].args):
         return deep.DeepImage(image.size, lambda: (deep.read_png(file), _png_orientation(image)))
-    if image.mode.startswith(("I", "F")):  # PGM and PFM
+    return _deep_if_it_is(image)
+
+
+def _identified(file: BinaryIO) -> Image.Image:
+    """Does what `Image.open` does, which has a global limit and needs a global HEIF plugin."""
+    file.seek(0)
+    prefix, heif = file.read(16), (pillow_heif.HeifImageFile, pillow_heif.is_supported)
+    for factory, accepts in (heif if name == "HEIF" else Image.OPEN[name] for name in FORMATS):
+        with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):
+            if accepts and accepts(prefix) is True:
+                file.seek(0)
+                return factory(file, "")
+    raise ValueError("not an image, or in a format that is not supported")
+
+
+def _deep_if_it_is(image: Image.Image) -> Image.Image | deep.DeepImage:
+    if image.mode.startswith(("I", "F")):  # as from PGM and PFM
         return deep.DeepImage(image.size, lambda: (deep.from_pillow(image), 1))
     return image
 
@@ -222,7 +242,7 @@ def _to_rgb(image: Image.Image, always_on_white: bool) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _resize(image: Image.Image, side: int) -> Image.Image:
+def _with_shorter_side(image: Image.Image, side: int) -> Image.Image:
     """Scales about the centre, so that the middle square of the result is that of `image`."""
     short = min(image.size)
     width, height = (

@@ -1,6 +1,5 @@
 """Images of more than 8 bits. Pillow clips them, or keeps only the top 8 bits of colour."""
 
-import logging
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -9,9 +8,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from tf_ssl.data.settings import FULL_RANGES, Range, Ranges
-
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # damage is reported as a skipped file
+from tf_ssl.data.spec import FULL_RANGES, Range, Ranges
 
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ONLY_RGB = "and only gray and RGB images are supported"

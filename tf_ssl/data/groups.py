@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tf_ssl.data import spelling, table
+from tf_ssl.core.errors import UsageError
+from tf_ssl.data.dataset import Dataset
 from tf_ssl.data.decoding import has_image_suffix
-from tf_ssl.data.image_set import ImageSet
-from tf_ssl.data.settings import TABLE
-from tf_ssl.errors import UsageError
+from tf_ssl.data.layouts import spelling, table
+from tf_ssl.data.spec import TABLE
 
 ALONE = -1
 
@@ -22,7 +22,7 @@ class Groups:
     """Names and numbers groups, in the same way for every set of images that it is asked about.
 
     Args:
-        rule: A value of `--group_by`.
+        rule: A value of `group_by`.
         class_names: A first folder with one of these names is no group.
         not_groups: Nor is one of these, at any depth.
         lenient: An image that a pattern or table misses is alone, rather than an error.
@@ -39,7 +39,7 @@ class Groups:
         self._name, self._lenient = _namer(rule, class_names, not_groups), lenient
         self._numbers = dict[str, int]()
 
-    def names(self, images: ImageSet) -> Iterator[str | None]:
+    def names(self, images: Dataset) -> Iterator[str | None]:
         split = images.store.split
         for row in images.rows.tolist():
             try:
@@ -51,10 +51,10 @@ class Groups:
                     raise
                 yield None
 
-    def present(self, images: ImageSet) -> frozenset[str]:
+    def present(self, images: Dataset) -> frozenset[str]:
         return frozenset(name for name in self.names(images) if name is not None)
 
-    def of(self, images: ImageSet) -> np.ndarray:
+    def of(self, images: Dataset) -> np.ndarray:
         numbers, names = self._numbers, self.names(images)
         found = (ALONE if n is None else numbers.setdefault(n, len(numbers)) for n in names)
         return np.fromiter(found, int, len(images))
@@ -78,7 +78,7 @@ def _namer(rule: str, class_names: Collection[str], not_groups: Collection[str])
     if (match := TABLE.fullmatch(rule)) and match[2]:
         return _by_column(Path(match[1]).expanduser(), match[2])
     raise UsageError(
-        "--group_by must be auto, none, folder, pattern:REGEX or FILE.csv:COLUMN. "
+        "`group_by` must be auto, none, folder, pattern:REGEX or FILE.csv:COLUMN. "
         f"Received: {rule!r}."
     )
 
@@ -96,12 +96,12 @@ def _by_pattern(text: str) -> Namer:
     try:
         pattern = re.compile(text)
     except re.error as error:
-        raise UsageError(f"--group_by has no valid regular expression: {error}.") from error
+        raise UsageError(f"`group_by` has no valid regular expression: {error}.") from error
 
     def group(name: str, folder: str) -> str:
         match = pattern.search(name.rpartition("/")[2]) or pattern.search(name)
         if not match:
-            raise UsageError(f"{name} does not match --group_by, so its group is unknown.")
+            raise UsageError(f"{name} does not match `group_by`, so its group is unknown.")
         return match[min(pattern.groups, 1)]
 
     return group

@@ -5,9 +5,17 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ssl.data.deep import USUAL_WHITES
-from tf_ssl.data.settings import LIGHT_INK, MOST_PIXELS, PixelRule
+from tf_ssl.data.spec import LIGHT_INK, MOST_PIXELS, InputSpec
 
 _ORIENTATION_TAG = 0x0112
+
+
+def framed(images: tf.Tensor, spec: InputSpec) -> tf.Tensor:
+    """Brings [B, H, W, 3] of any size to the model's input, as float32."""
+    if spec.decoded_side or not spec.is_cropped:  # a pretrained network notices the last level
+        images = _as_decoded(images, spec.decoded_shape, spec.is_cropped)
+    pixels = centre(images, spec.shape[:2], spec.centre_crop) if spec.is_cropped else images
+    return pixels if spec.channels == 3 else tf.image.rgb_to_grayscale(pixels)
 
 
 def centre(images: tf.Tensor, shape: tuple[int, ...], share: float = 1.0) -> tf.Tensor:
@@ -29,16 +37,14 @@ def whole(images: tf.Tensor, longer_side: int) -> tf.Tensor:
     return tf.ensure_shape(resized, (None, None, None, 3))
 
 
-def as_decoded(images: tf.Tensor, side: int) -> tf.Tensor:
-    """Returns the middle squares as Pillow makes them: across, then down, in whole levels."""
-    height, width = tf.unstack(tf.cast(tf.shape(images)[1:3], tf.float32))
-    scale = side / tf.minimum(height, width)
-    rows = tf.shape(images)[1]
-    across = _resized(images, [rows, side], [1.0, scale], [0.0, (side - scale * width) / 2])
-    down = _resized(
-        _nearest(across), [side, side], [scale, 1.0], [(side - scale * height) / 2, 0.0]
-    )
-    return tf.ensure_shape(_nearest(down), (None, side, side, 3))
+def _as_decoded(images: tf.Tensor, shape: tuple[int, int], is_cropped: bool) -> tf.Tensor:
+    """Resizes as Pillow does: across, then down, in whole levels."""
+    size = tf.cast(tf.shape(images)[1:3], tf.float32)
+    scale = tf.fill([2], tf.reduce_max(shape / size)) if is_cropped else shape / size
+    shift = (shape - scale * size) / 2
+    across = _resized(images, [tf.shape(images)[1], shape[1]], [1.0, scale[1]], [0.0, shift[1]])
+    down = _resized(_nearest(across), shape, [scale[0], 1.0], [shift[0], 0.0])
+    return tf.ensure_shape(_nearest(down), (None, *shape, 3))
 
 
 def _resized(images: tf.Tensor, size: Any, scale: Any, shift: Any) -> tf.Tensor:
@@ -57,7 +63,7 @@ def _nearest(levels: tf.Tensor) -> tf.Tensor:
     return tf.floor(levels + 0.5)
 
 
-def decode(encoded: tf.Tensor, rule: PixelRule | None = None) -> tf.Tensor:
+def decode(encoded: tf.Tensor, spec: InputSpec | None = None) -> tf.Tensor:
     """Returns one JPEG or PNG file as upright uint8 [H, W, 3]; refuses other formats."""
     is_jpeg, is_png = (
         tf.strings.substr(encoded, 0, len(magic)) == magic for magic in (b"\xff\xd8", b"\x89PNG")
@@ -67,7 +73,7 @@ def decode(encoded: tf.Tensor, rule: PixelRule | None = None) -> tf.Tensor:
         image = tf.cond(
             is_jpeg,
             lambda: _decode_jpeg(encoded),
-            lambda: _decode_png(encoded, rule or PixelRule()),
+            lambda: _decode_png(encoded, spec or InputSpec()),
         )
     return _upright(image, _orientation(encoded, tf.where(is_jpeg, b"Exif\0\0", b"eXIf")))
 
@@ -77,13 +83,13 @@ def _decode_jpeg(encoded: tf.Tensor) -> tf.Tensor:
         return tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")
 
 
-def _decode_png(encoded: tf.Tensor, rule: PixelRule) -> tf.Tensor:
+def _decode_png(encoded: tf.Tensor, spec: InputSpec) -> tf.Tensor:
     size = tf.io.decode_raw(tf.strings.substr(encoded, 16, 8), tf.int32, little_endian=False)
     with _within_limit(size):
         rgba = tf.io.decode_png(encoded, channels=4, dtype=tf.uint16)
     color, alpha = tf.split(tf.cast(rgba, tf.float32), [3, 1], axis=-1)
     bits = tf.io.decode_raw(tf.strings.substr(encoded, 24, 1), tf.uint8)[0]
-    deep_range = [*map(float, rule.integer_range)] if rule.integer_range else _fitting_range(color)
+    deep_range = [*map(float, spec.integer_range)] if spec.integer_range else _fitting_range(color)
     black, white = tf.unstack(tf.where(bits == 16, deep_range, [0.0, 65535.0]))
     shares = (color - black) / (white - black)
     # TensorFlow gives an opaque file of under 8 bits the alpha 2**bits - 1 instead of 255.
@@ -93,7 +99,7 @@ def _decode_png(encoded: tf.Tensor, rule: PixelRule) -> tf.Tensor:
     with _only_if(is_on_scale, "Most values are far above the range that the model knows."):
         levels, opacity = (tf.round(255 * tf.clip_by_value(x, 0, 1)) for x in (shares, opacity))
     paper = 255.0
-    if rule.pixel_rule > 1:
+    if spec.pixel_rule > 1:
         opacity = tf.where(tf.reduce_any(opacity > 0), opacity, 255.0)
         light = tf.where(tf.reduce_min(levels, -1, keepdims=True) >= LIGHT_INK, opacity, 0.0)
         paper = tf.where(4 * tf.reduce_sum(light) > tf.reduce_sum(opacity), 128.0, 255.0)

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 # Joins the labels of an image that has several. No name of a folder can hold it.
 LABEL_SEPARATOR = "\0"
 
-Encoded = Path | bytes | np.ndarray
+Encoded = Path | bytes | np.ndarray | Image.Image
 
 
 class Annotation(NamedTuple):
@@ -25,7 +26,7 @@ class Split(NamedTuple):
     """Images that can be fetched by number, in any order."""
 
     root: str  # what comes before each name in a path
-    origin: str  # the same from any working directory; it names the split's place in the cache
+    origin: str  # names its place in the cache from any working directory; if empty, it has none
     names: Sequence[str]
     class_names: Sequence[str | None]
     fetch: Callable[[int], Encoded]
@@ -50,11 +51,6 @@ class Source(NamedTuple):
 def label_set(labels: Iterable[str]) -> str | None:
     """Returns one class name for all of an image's labels."""
     return LABEL_SEPARATOR.join(sorted(set(labels))) or None
-
-
-def names_text(names: Sequence[str], most: int = 30) -> str:
-    more = f", and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
 
 
 def digest(content: bytes) -> int:

@@ -1,8 +1,8 @@
 """Chooses images, with NumPy alone."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,10 +40,6 @@ class Episode(NamedTuple):
     ways: int
     shots: int
     queries: int
-
-    @classmethod
-    def of(cls, values: Mapping[str, Any]) -> Self:
-        return cls(*(values[name] for name in cls._fields))
 
     @property
     def size(self) -> int:

@@ -1,23 +1,39 @@
 """Opens a SOURCE, and reads it into labelled images."""
 
-import dataclasses
 import itertools
+import os
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from PIL import Image
 
-from tf_ssl.data import cache, catalogs, deep, files, folders, labels_file, layout, spelling
+from tf_ssl.core.errors import UsageError
+from tf_ssl.core.messages import log, report_skipped
+from tf_ssl.data import cache, deep
+from tf_ssl.data.annotations import pairing
+from tf_ssl.data.dataset import NO_LABEL, Dataset
 from tf_ssl.data.decoding import FORMATS, UnreadableImage, has_image_suffix, stored_size
-from tf_ssl.data.dense import pairing
-from tf_ssl.data.image_set import NO_LABEL, ImageSet
+from tf_ssl.data.layouts import catalogs, files, folders, labels_file, layout, spelling
 from tf_ssl.data.listing import LABEL_SEPARATOR, Source, Split, label_set
-from tf_ssl.data.settings import DIGITS, FULL_RANGES, TABLE, CacheSettings, PixelRule, Range
+from tf_ssl.data.spec import (
+    DIGITS,
+    FULL_RANGES,
+    TABLE,
+    TFDS_PREFIX,
+    CacheSettings,
+    InputSpec,
+    Range,
+    Ranges,
+    ReadingSettings,
+)
 from tf_ssl.data.store import PixelStore
-from tf_ssl.errors import UsageError
 
+Images: TypeAlias = str | os.PathLike | Image.Image | np.ndarray | Iterable[Any]
+
+_GIVEN, _CHANNELS = "the list", ((), (1,), (3,), (4,))
 _SAMPLE_SIZE = 15
 # A split is refused when both are exceeded.
 _MOST_FAILURES, _LARGEST_FAILING_SHARE = 5, 0.25
@@ -25,11 +41,11 @@ _MOST_FAILURES, _LARGEST_FAILING_SHARE = 5, 0.25
 
 class Decoded(NamedTuple):
     name: str
-    splits: dict[str, ImageSet]
+    splits: dict[str, Dataset]
     class_names: list[str]  # those of the training split; empty if it has fewer than two
     unknown_classes: list[str]  # only in other splits, where their images count as unlabelled
     skipped: list[dict[str, str]]  # path, reason
-    ranges: PixelRule
+    spec: InputSpec  # with the ranges that were fitted
     notes: list[str]  # to tell the user
 
     @property
@@ -46,7 +62,7 @@ class Decoded(NamedTuple):
         sets = [*map(labels_in, self.class_names)]
         return np.array([[label in each for label in labels] for each in sets])
 
-    def targets(self, images: ImageSet, labels: Sequence[str]) -> np.ndarray:
+    def targets(self, images: Dataset, labels: Sequence[str]) -> np.ndarray:
         """Returns class indices; or with several labels an image, bool [images, labels]."""
         return self.sets(labels)[images.labels] if self.is_multi_label else images.labels
 
@@ -56,12 +72,18 @@ def labels_in(class_name: str | None) -> set[str]:
 
 
 def is_catalog(name: str) -> bool:
-    return name.startswith((DIGITS, catalogs.TFDS_PREFIX))
+    return name.startswith((DIGITS, TFDS_PREFIX))
 
 
 def path_of(name: str) -> Path:
     """Returns the file or folder of a source, without what follows a table's name."""
     return Path(table[1] if (table := TABLE.fullmatch(name)) else name).expanduser()
+
+
+def lasting_name(name: str) -> str:
+    """Returns a name by which a source is found from any working directory."""
+    file = table[1] if (table := TABLE.fullmatch(name)) else name
+    return name if is_catalog(name) else f"{path_of(name).absolute()}{name[len(file) :]}"
 
 
 def exists(name: str) -> bool:
@@ -72,7 +94,7 @@ def open_source(name: str) -> Source:
     """Lists a folder, a zip archive, a table, `tfds:NAME` or the digits."""
     if name == DIGITS:
         return catalogs.open_digits()
-    if name.startswith(catalogs.TFDS_PREFIX):
+    if name.startswith(TFDS_PREFIX):
         return catalogs.open_tfds(name)
     if not files.is_folder(root := path_of(name)):
         if table := TABLE.fullmatch(name):
@@ -89,9 +111,11 @@ def open_source(name: str) -> Source:
     return _in_one_spelling(Source(name, splits, listing.notes + notes))
 
 
-def open_whole(name: str) -> Source:
-    """Lists all photos in a source, whatever its layout, or one file."""
-    if files.is_folder(path := path_of(name)):
+def open_images(images: Images) -> Source:
+    """Lists all photos in a source, whatever its layout; or one file; or a program's own images."""
+    if not isinstance(images, str | os.PathLike):
+        return _given_one_by_one(images)
+    if files.is_folder(path := path_of(name := os.fspath(images))):
         listing = layout.Listing.of(path)
         return Source(name, {"all": folders.by_class_folder(path, listing.others)}, listing.notes)
     if is_catalog(name) or TABLE.fullmatch(name):
@@ -102,7 +126,21 @@ def open_whole(name: str) -> Source:
     return Source(name, {"all": single._replace(origin=str(path.resolve()))})
 
 
-def respelled(source: Source, spelled: Callable[[str], str]) -> Source:
+def spelled_like(source: Source, class_names: Sequence[str]) -> Source:
+    return _respelled(source, spelling.like(class_names))
+
+
+def label_matrix(images: Dataset, class_names: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    """Returns which of `class_names` each image has, as bool [N, classes], and its other labels."""
+    sets = [labels_in(images.store.split.class_names[row]) for row in images.rows]
+    matrix = np.zeros((len(sets), len(class_names)), bool)
+    columns = {name: i for i, name in enumerate(class_names)}
+    for row, labels in zip(matrix, sets, strict=True):
+        row[[columns[label] for label in labels if label in columns]] = True
+    return matrix, sorted(set().union(*sets) - columns.keys())
+
+
+def _respelled(source: Source, spelled: Callable[[str], str]) -> Source:
     def split_of(split: Split) -> Split:
         names = {name: label_set(map(spelled, labels_in(name))) for name in {*split.class_names}}
         return split._replace(class_names=[names[name] for name in split.class_names])
@@ -128,31 +166,47 @@ def typical_side(source: Source, which: Callable[[tuple[int, int]], int] = min) 
     return statistics.median_low(sides)
 
 
-def decode(
-    source: Source, side: int, values: Mapping[str, Any], class_names: list[str] | None = None
+def read(
+    source: Source,
+    spec: InputSpec,
+    settings: ReadingSettings,
+    class_names: list[str] | None = None,
+    is_quiet: bool = False,
 ) -> Decoded:
-    """Reads every split at the shorter side `side`.
+    """Decodes `source` for a fitted model, and logs what was skipped."""
+    data = decode(source, spec.with_ranges(settings), settings, class_names)
+    if data.skipped and source.name == _GIVEN:  # the answers must match the list, one for one
+        raise UsageError("Cannot read the image {path}: {reason}.".format(**data.skipped[0]))
+    if not is_quiet:
+        for note in data.notes:
+            log.info(note)
+        report_skipped(data.skipped)
+    return data
 
-    `values` may hold `CacheSettings` and a `PixelRule`. A range that it lacks is fitted to the
-    training images, or else to the others. Labels index `class_names`, which by default are those
-    of the training split.
+
+def decode(
+    source: Source, spec: InputSpec, settings: CacheSettings, class_names: list[str] | None = None
+) -> Decoded:
+    """Reads every split.
+
+    A range that `spec` lacks is fitted to the training images, or else to the others. Labels index
+    `class_names`, which by default are those of the training split.
     """
-    settings, ranges = CacheSettings.pick(values), PixelRule.pick(values)
     stores, notes = dict[str, PixelStore](), list(source.notes)
 
     def store_of(name: str) -> PixelStore:
-        if name not in stores or stores[name].ranges != ranges:
-            stores[name] = PixelStore(source.splits[name], side, ranges, settings)
+        if name not in stores or stores[name].spec != spec:
+            stores[name] = PixelStore(source.splits[name], spec, settings)
         return stores[name]
 
     for chosen in (source.splits.keys() & {"train"}, source.splits):
-        for kind, (black, white) in _fitted_ranges([*map(store_of, chosen)], ranges).items():
-            notes.append(f"Values from {black:g} to {white:g} are black to white (--{kind}).")
-            ranges = dataclasses.replace(ranges, **{kind: (black, white)})  # type: ignore[arg-type]
+        for kind, (black, white) in _fitted_ranges([*map(store_of, chosen)], spec).items():
+            notes.append(f"Values from {black:g} to {white:g} are black to white (`{kind}`).")
+            spec = spec.replace(**{kind: (black, white)})
     stores = {name: store_of(name) for name in [*stores]}
-    if not is_catalog(source.name):
-        path, read = path_of(source.name), [store.cache_file for store in stores.values()]
-        cache.forget_deleted(path.parent if TABLE.fullmatch(source.name) else path, settings, read)
+    if not is_catalog(source.name) and source.name != _GIVEN:
+        path, used = path_of(source.name), [store.cache_file for store in stores.values()]
+        cache.forget_deleted(path.parent if TABLE.fullmatch(source.name) else path, settings, used)
 
     readable, skipped = {}, list(source.skipped)
     for name, store in stores.items():
@@ -176,7 +230,7 @@ def decode(
         class_names = sorted(found) if len(found) > 1 else []
     index: dict[str | None, int] = {name: i for i, name in enumerate(class_names)}
     splits = {
-        name: ImageSet(
+        name: Dataset(
             stores[name],
             rows,
             np.array([index.get(c, NO_LABEL) for c in classes[name]], int),
@@ -186,11 +240,36 @@ def decode(
     }
     unknown = sorted(everywhere - set(class_names)) if class_names else []
     notes += _streaming_notes(sum(store.streamed for store in stores.values()), settings)
-    return Decoded(source.name, splits, class_names, unknown, skipped, ranges, notes)
+    return Decoded(source.name, splits, class_names, unknown, skipped, spec, notes)
 
 
 def are_too_many(failures: int, total: int) -> bool:
     return failures > max(_MOST_FAILURES, _LARGEST_FAILING_SHARE * total)
+
+
+def _given_one_by_one(images: Any) -> Source:
+    """Takes paths, PIL images and uint8 arrays. Nothing of them goes into the cache on disk."""
+    is_one = isinstance(images, Image.Image) or getattr(images, "shape", ())[2:] in ((3,), (4,))
+    items, names = [images] if is_one else list(images), []
+    for i, item in enumerate(items):
+        names.append(os.fspath(item) if isinstance(item, str | os.PathLike) else str(i))
+        if isinstance(item, Image.Image):
+            item.load()  # here, as a thread could not do it safely
+        elif isinstance(item, str | os.PathLike):
+            items[i] = Path(item).expanduser()
+        else:
+            array = np.asarray(item)
+            if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in _CHANNELS:
+                raise UsageError(
+                    "Give paths, PIL images, or uint8 arrays [H, W, 3] of pixels 0-255. "
+                    f"Received: an image of type {array.dtype} and shape {array.shape}."
+                )
+            items[i] = array[..., 0] if array.shape[2:] == (1,) else array
+
+    def fetch(row: int) -> Any:
+        return files.fetch(items[row]) if isinstance(items[row], Path) else items[row]
+
+    return Source(_GIVEN, {"all": Split("", "", names, [None] * len(names), fetch, int)})
 
 
 def _in_one_spelling(source: Source) -> Source:
@@ -201,12 +280,12 @@ def _in_one_spelling(source: Source) -> Source:
     }
     trained, known = spelling.unified(labels["train"]), set(labels["train"])
     anywhere = spelling.unified(itertools.chain(*labels.values()))
-    return respelled(
+    return _respelled(
         source, lambda name: trained(name) if trained(name) in known else anywhere(name)
     )
 
 
-def _fitted_ranges(stores: list[PixelStore], given: PixelRule) -> dict[str, Range]:
+def _fitted_ranges(stores: list[PixelStore], given: Ranges) -> dict[str, Range]:
     fitted = {}
     for number, kind in enumerate(deep.KINDS):
         found = [store.records[store.records["kind"] == number] for store in stores]
@@ -223,7 +302,7 @@ def _out_of_range(store: PixelStore) -> dict[int, str]:
     """Finds images on another scale than the run's, which would come out blank."""
     failures: dict[Any, str] = {}
     for number, kind in enumerate(deep.KINDS):
-        black, white = getattr(store.ranges, kind) or FULL_RANGES[kind]
+        black, white = getattr(store.spec, kind) or FULL_RANGES[kind]
         far = (store.records["kind"] == number) & (store.records["median"] > 2 * white - black)
         reason = f"most values are far above the run's range of {black:g} to {white:g}"
         failures |= dict.fromkeys(np.flatnonzero(far & store.records["shape"].any(1)), reason)
@@ -246,7 +325,7 @@ def _refuse_many(failures: Mapping[int, str], store: PixelStore, all_are_images:
 def _streaming_notes(streamed: int, settings: CacheSettings) -> list[str]:
     if not (streamed and settings.cache_gb):
         return []
-    cause = "has no room (--cache_gb)" if cache.is_usable(settings) else "cannot be written to"
+    cause = "has no room (`cache_gb`)" if cache.is_usable(settings) else "cannot be written to"
     return [
         f"{streamed:,} images are decoded each time they are used, as the cache in "
         f"{cache.folder(settings)} {cause}."

@@ -4,29 +4,31 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tf_ssl.core.errors import UsageError
 from tf_ssl.data import leaks
+from tf_ssl.data.dataset import NO_LABEL, Dataset
 from tf_ssl.data.groups import ALONE, Groups
-from tf_ssl.data.image_set import NO_LABEL, ImageSet
 from tf_ssl.data.leaks import TrainedOn
 from tf_ssl.data.sampling import rank_in_class
 from tf_ssl.data.sources import Decoded
-from tf_ssl.errors import UsageError
 
 SHARE_OF_FEW_LABELS = 0.3  # that is held out when it must both choose and score
 _MOST_HELD_OUT = 5000
 
 
-class Parts(NamedTuple):
-    train: ImageSet
-    validation: ImageSet  # labelled; may be empty
-    test: ImageSet  # likewise
+class Splits(NamedTuple):
+    """The images of a run or an evaluation. Every score takes its images from here."""
+
+    train: Dataset
+    validation: Dataset  # labelled; may be empty
+    test: Dataset  # likewise
     copies: np.ndarray  # the digests of copies of training images, left out of the two
     related: int  # to training images by their group, and left out too
     only_copies: bool  # are there for the final score
     groups: Groups  # none, if a guess at them came to nothing
     notes: list[str]  # to tell the user
 
-    def record(self, images: ImageSet) -> TrainedOn:
+    def record(self, images: Dataset) -> TrainedOn:
         """Returns what is kept with a model that has learned the labels of `images`."""
         return TrainedOn.of(images, self.groups, self.copies)
 
@@ -43,13 +45,13 @@ def partition(
     groups: Groups,
     *,
     needs_validation: bool = False,
-    taught: TrainedOn = leaks.NOTHING,
+    before: TrainedOn = leaks.NOTHING,
     fixed: np.ndarray | bool = False,
-) -> Parts:
+) -> Splits:
     """Returns the source's own splits; if those leave nothing to score on, holds out `share`.
 
     Nothing is scored that leaks from the training images, or from those that the encoder was
-    `taught`. The training images that `fixed` marks are not held out.
+    trained on `before`. The training images that `fixed` marks are not held out.
     """
     train, notes = data.splits["train"], list[str]()
     held = {name: data.splits.get(name, train[:0]).labeled() for name in ("val", "test")}
@@ -59,11 +61,11 @@ def partition(
         notes.append("Every split has the same subfolders, so they are not taken for groups.")
     related, copied = 0, train.digests[:0]
     for name, images in held.items():
-        held[name] = _unrelated(images, leaks.related(images, groups, train, before=taught), name)
+        held[name] = _unrelated(images, leaks.related(images, groups, train, before=before), name)
         related += len(images) - len(held[name])
     if not held["val"] and (needs_validation or not held["test"]):
-        is_fixed = np.isin(train.digests, taught.digests) | fixed
-        is_fixed |= leaks.related(train, groups, before=taught)
+        is_fixed = np.isin(train.digests, before.digests) | fixed
+        is_fixed |= leaks.related(train, groups, before=before)
         train, held["val"], said = _hold_out_groups(train, share, seed, groups, is_fixed)
         notes += said
         if groups.is_guess and not said and not held["test"]:
@@ -71,35 +73,35 @@ def partition(
 
     only_copies = False
     for name, images in held.items():
-        is_copy = leaks.find(images, Groups("none"), train, before=taught).any
+        is_copy = leaks.find(images, Groups("none"), train, before=before).any
         only_copies = bool(is_copy.all()) if images else only_copies
         if not is_copy.all():  # otherwise they stay, and the caller refuses them
             held[name], copied = images[~is_copy], np.append(copied, images.digests[is_copy])
     validation = apart_from(held["val"], held["test"], groups) or held["val"]
-    return Parts(train, validation, held["test"], copied, related, only_copies, groups, notes)
+    return Splits(train, validation, held["test"], copied, related, only_copies, groups, notes)
 
 
-def apart_from(images: ImageSet, others: ImageSet, groups: Groups) -> ImageSet:
+def apart_from(images: Dataset, others: Dataset, groups: Groups) -> Dataset:
     """Leaves out the images of which `others` has a copy, or a member of the same group."""
     return images[~leaks.find(images, groups, others).any]
 
 
-def _unrelated(images: ImageSet, is_related: np.ndarray, split: str) -> ImageSet:
+def _unrelated(images: Dataset, is_related: np.ndarray, split: str) -> Dataset:
     if images and is_related.all():
         raise UsageError(
             f"Every image in {split}/ has the group of a training image, as when a patient is on "
-            "both sides. Move whole groups there; or if they are no groups, give --group_by=none."
+            "both sides. Move whole groups there; or if they are no groups, give `group_by=none`."
         )
     return images[~is_related]
 
 
 def hold_out(
-    images: ImageSet,
+    images: Dataset,
     share: float,
     seed: int,
     group_of: np.ndarray | None = None,
     is_fixed: np.ndarray | bool = False,
-) -> tuple[ImageSet, ImageSet]:
+) -> tuple[Dataset, Dataset]:
     """Splits off about `share` of each class: at least one image or group, and never all.
 
     Images that `is_fixed` marks stay, with their groups.
@@ -119,30 +121,30 @@ def hold_out(
     return images[~held], images[held].labeled()
 
 
-def per_class(images: ImageSet, count: int | np.ndarray, seed: int) -> ImageSet:
+def per_class(images: Dataset, count: int | np.ndarray, seed: int) -> Dataset:
     """Returns `count` images of each class; at one seed, a smaller set lies within a larger."""
     return images[rank_in_class(images.strata, np.random.default_rng([seed, 1])) < count]
 
 
 def _hold_out_groups(
-    images: ImageSet, share: float, seed: int, groups: Groups, is_fixed: np.ndarray
-) -> tuple[ImageSet, ImageSet, list[str]]:
+    images: Dataset, share: float, seed: int, groups: Groups, is_fixed: np.ndarray
+) -> tuple[Dataset, Dataset, list[str]]:
     """Holds out whole groups. Subfolders that are too few for that are taken for no groups."""
     plain = hold_out(images, share, seed, is_fixed=is_fixed)
     group_of = groups.of(images) if plain[1] else np.array([ALONE])
     if (group_of == ALONE).all():
         if plain[1] and groups.is_by_folder:
-            raise UsageError("--group_by=folder needs subfolders inside the class folders.")
+            raise UsageError("`group_by=folder` needs subfolders inside the class folders.")
         return *plain, []
     train, held = hold_out(images, share, seed, group_of, is_fixed)
     unscored = len(np.setdiff1d(plain[1].labels, held.labels))
     if not groups.is_guess:
         if not held:
-            raise UsageError("--group_by leaves each class one group, so none can be held out.")
+            raise UsageError("`group_by` leaves each class one group, so none can be held out.")
         return train, held, [f"{unscored:,} classes have one group, and no score."] * bool(unscored)
     if 2 * unscored > len(np.unique(plain[1].labels)):
         return *plain, []
-    note = "Subfolders of the classes are held out whole; --group_by=none turns that off."
+    note = "Subfolders of the classes are held out whole; `group_by=none` turns that off."
     return train, held, [note, *[f"{unscored:,} classes have one, and no score."] * bool(unscored)]
 
 

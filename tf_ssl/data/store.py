@@ -1,19 +1,20 @@
 """Serves the pixels of a split: from the cache, or decoded anew where they did not fit in it."""
 
 import concurrent.futures
+import math
 from collections.abc import Iterator
 
 import joblib
 import numpy as np
 import PIL
 from PIL import Image
-from tqdm import tqdm
 
+from tf_ssl.core.errors import UsageError
+from tf_ssl.core.messages import progress_bar
 from tf_ssl.data import cache
 from tf_ssl.data.decoding import Picture, UnreadableImage, read_image
 from tf_ssl.data.listing import Split, digest
-from tf_ssl.data.settings import CacheSettings, PixelRule
-from tf_ssl.errors import UsageError
+from tf_ssl.data.spec import CacheSettings, InputSpec
 from tf_ssl.version import VERSION
 
 _IMAGES_PER_TASK = 16
@@ -23,15 +24,16 @@ POOL = concurrent.futures.ThreadPoolExecutor(_THREADS)
 
 
 class PixelStore:
-    """The images of `split` at the shorter side `side`, read back as squares.
+    """The images of `split`, decoded for `spec`.
 
     Making it reads every file that the cache does not know, so `records` and `failures` are whole.
     """
 
-    def __init__(self, split: Split, side: int, ranges: PixelRule, settings: CacheSettings) -> None:
-        self.split, self.side, self.ranges, self._settings = split, side, ranges, settings
+    def __init__(self, split: Split, spec: InputSpec, settings: CacheSettings) -> None:
+        self.split, self.spec, self._settings = split, spec, settings
+        self.shape, self.side = spec.decoded_shape, max(spec.decoded_shape)
         self.failures: dict[int, str] = {}  # the reason, by row
-        key = (side, ranges, VERSION, PIL.__version__)
+        key = (spec.decoding, VERSION, PIL.__version__)
         try:
             with cache.open_entry(split, key, settings) as entry:
                 self.records, self.cache_file = entry.records, entry.path
@@ -45,35 +47,36 @@ class PixelStore:
         except OSError as error:
             raise UsageError(
                 f"Cannot keep decoded images in {cache.folder(settings)}: {error.strerror}. "
-                "Give another --cache_dir, or a lower --cache_gb."
+                "Give another `cache_dir`, or a lower `cache_gb`."
             ) from error
         kept = self.records["start"] != cache.NOT_KEPT
         self.streamed = split.size - len(self.failures) - int(kept.sum())
-        self._all_square = self._pixels.size % (3 * side**2) == 0 and bool(
-            (self.records["shape"][kept] == side).all()
-            and not (self.records["start"][kept] % (3 * side**2)).any()
+        self._size = 3 * math.prod(self.shape)
+        self._is_uniform = self._pixels.size % self._size == 0 and bool(
+            (self.records["shape"][kept] == self.shape).all()
+            and not (self.records["start"][kept] % self._size).any()
         )
 
-    def squares(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """Returns [B, side, side, 3], cut at `places` in [0, 1) along each longer side."""
-        side, records = self.side, self.records[rows]
+    def windows(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Returns [B, *shape, 3]. A longer image is cut at its entry of `places`, in [0, 1)."""
+        (height, width), records = self.shape, self.records[rows]
         starts, missing = records["start"], records["start"] == cache.NOT_KEPT
-        if self._all_square and not missing.any():
-            return self._pixels.reshape(-1, side, side, 3)[starts // (3 * side**2)]
+        if self._is_uniform and not missing.any():
+            return self._pixels.reshape(-1, height, width, 3)[starts // self._size]
         decoded = POOL.map(self._read_again, rows[missing])
-        corners = (places[:, None] * (records["shape"] - side + 1)).astype(int)
-        squares = np.empty((len(rows), side, side, 3), np.uint8)
+        corners = (places[:, None] * (records["shape"] - self.shape + 1)).astype(int)
+        windows = np.empty((len(rows), height, width, 3), np.uint8)
         ends = starts + cache.byte_counts(records)
         for i, (top, left) in enumerate(corners):
             pixels = next(decoded) if missing[i] else self._pixels[starts[i] : ends[i]]
-            squares[i] = pixels.reshape(*records["shape"][i], 3)[top:, left:][:side, :side]
-        return squares
+            windows[i] = pixels.reshape(*records["shape"][i], 3)[top:, left:][:height, :width]
+        return windows
 
-    def part_at(self, rows: np.ndarray, side: int) -> "PixelStore":
-        """Returns a store of `rows` alone, at another side."""
+    def part_at(self, rows: np.ndarray, spec: InputSpec) -> "PixelStore":
+        """Returns a store of `rows` alone, decoded for another `spec`."""
         split, chosen = self.split, rows.tolist()
         part = split._replace(
-            origin=f"{split.origin}#{digest(rows.tobytes())}",
+            origin=split.origin and f"{split.origin}#{digest(rows.tobytes())}",
             names=[split.names[row] for row in chosen],
             class_names=[split.class_names[row] for row in chosen],
             fetch=lambda i: split.fetch(chosen[i]),
@@ -81,11 +84,11 @@ class PixelStore:
             home=None,
             annotation=None,
         )
-        return PixelStore(part, side, self.ranges, self._settings)
+        return PixelStore(part, spec, self._settings)
 
     def _read(self, row: int) -> Picture | str:
         try:
-            return read_image(self.split.fetch(row), self.side, self.ranges)
+            return read_image(self.split.fetch(row), self.spec)
         except (UnreadableImage, OSError) as error:
             return str(error)
 
@@ -97,14 +100,13 @@ class PixelStore:
             picture = "it shows something else"
         raise UsageError(
             f"{self.split.root}{self.split.names[row]} changed while it was in use: {picture}. "
-            "Put it back, and run the command again."
+            "Put it back, and start again."
         )
 
     def _survey(self, rows: np.ndarray) -> Iterator[tuple[int, Picture | str]]:
         """Yields each row, in order, with its picture or the reason why it cannot be read."""
         per_round = 4 * _THREADS * _IMAGES_PER_TASK  # rounds keep the queue short
-        bar = tqdm(desc="Reading", total=len(rows), unit=" images", leave=False, disable=None)
-        with bar:
+        with progress_bar(desc="Reading", total=len(rows), unit=" images") as bar:
             for start in range(0, len(rows), per_round):
                 work = rows[start : start + per_round].tolist()
                 tasks = np.array_split(work, -(-len(work) // _IMAGES_PER_TASK))
@@ -113,10 +115,12 @@ class PixelStore:
                 bar.update(len(work))
 
     def _describe(self, row: int, picture: Picture) -> None:
-        pixels, side = picture.pixels, self.side
-        top, left = ((length - side) // 2 for length in pixels.shape[:2])
+        pixels, (height, width) = picture.pixels, self.shape
+        top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
         gray = Image.fromarray(pixels).convert("L")
-        thumbnail = gray.resize((4, 4), Image.Resampling.BOX, (left, top, left + side, top + side))
+        thumbnail = gray.resize(
+            (4, 4), Image.Resampling.BOX, (left, top, left + width, top + height)
+        )
         self.records[row] = (
             self.records["stamp"][row],
             cache.NOT_KEPT,

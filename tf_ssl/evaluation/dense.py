@@ -10,7 +10,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from tf_ssl.data.dense.objects import CROWD, DIFFICULT, PLAIN
+from tf_ssl.data.annotations.objects import CROWD, DIFFICULT, PLAIN
 
 Answer = Mapping[str, np.ndarray]  # a model's, for one image
 SURE = 0.5  # the score from which a box is shown, and counts in an image's own score

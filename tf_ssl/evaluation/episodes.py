@@ -3,46 +3,44 @@
 Shapes: I images, M transforms, D features, E episodes.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_ssl import solvers
 from tf_ssl.augment import transforms as fixed
 from tf_ssl.data.sampling import Episode, Episodes
-from tf_ssl.methods.support import Learner
+from tf_ssl.data.spec import InputSpec
+from tf_ssl.evaluation import solvers
+from tf_ssl.evaluation.inference import Batched
+from tf_ssl.evaluation.solvers import FewShotHead
 
 _NUMBERS_PER_CHUNK = 2**22
 
 
-def under_transforms(encoder: keras.Model, learner: Learner, size: int) -> Callable[..., Any]:
-    """Returns a function from pixels to features [B, M, D], for `Frozen`."""
-    shape = (size, size, 3)
-    return lambda x, training: fixed.features(encoder, x, learner.transforms, shape, training)
+def under_transforms(encoder: keras.Model, head: FewShotHead, spec: InputSpec) -> Batched:
+    """Returns a function from images to features [B, M, D]."""
+    return Batched(lambda x: fixed.features(encoder, x, head.transforms, spec.shape, False), spec)
 
 
 def accuracies(
     features_imd: np.ndarray,
     labels: np.ndarray,
-    learner: Learner,
+    head: FewShotHead,
     episode: Episode,
     count: int,
     seed: int = 0,
     groups: np.ndarray | None = None,
 ) -> np.ndarray:
     """Returns the accuracy in each of `count` episodes, which follow from `seed` and the labels."""
-    learner.check_size(episode.ways * episode.shots, episode.ways)
+    head.check_size(episode.ways * episode.shots, episode.ways)
     drawn = Episodes(seed, labels, episode, episode.size, groups)
     rows_eni = np.array([drawn.rows(i) for i in range(count)]).reshape(count, episode.ways, -1)
     features_imd = np.nan_to_num(features_imd.astype(np.float32), posinf=0, neginf=0)
-    pairs = episode.ways * len(learner.transforms)
+    pairs = episode.ways * len(head.transforms)
     numbers = max(episode.size * features_imd[0].size, pairs * (pairs * episode.shots) ** 2)
     guesses_enq = []
     for rows in np.array_split(rows_eni, min(count * numbers // _NUMBERS_PER_CHUNK + 1, count)):
-        solver = solvers.SOLVERS[learner.solver]
+        solver = solvers.SOLVERS[head.solver]
         logits = solvers.episode_logits(tf.constant(features_imd[rows]), episode.shots, solver)[1]
         guesses_enq.append(np.argmax(logits, axis=-1))
     return np.mean(np.concatenate(guesses_enq) == np.arange(episode.ways)[:, None], axis=(1, 2))

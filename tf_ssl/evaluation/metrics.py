@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from tf_ssl.core.errors import UsageError
+
 _BOOTSTRAP_DRAWS = 500
 
 
@@ -119,3 +121,23 @@ def lead_interval(lead: float, resampled_leads: np.ndarray, count: int) -> list[
     """
     margin = 1.96 * np.sqrt(count**2 * resampled_leads.var() + 2)
     return [float(count * lead + sign * margin) / (count + 2) for sign in (-1, 1)]
+
+
+def chosen(metric: str | None, targets: np.ndarray) -> str:
+    names = applicable(targets)
+    if metric and metric not in names:
+        kind = "several labels" if targets.ndim == 2 else "one label"
+        raise UsageError(f"With {kind} an image, `metric` can be {', '.join(names)}.")
+    return metric or names[0]
+
+
+def summary(
+    metric: str, scores_qn: np.ndarray, targets: np.ndarray, class_names: Sequence[str]
+) -> dict[str, Any]:
+    """Returns the `score` by `metric` with its interval, the other metrics, and the recalls."""
+    scores: dict[str, Any] = measure(scores_qn, targets)
+    if targets.ndim == 1:
+        scores["classes"] = recalls(hits(scores_qn, targets), targets, class_names)
+    headline = {"score": scores[metric], "metric": metric}
+    headline["interval"] = score_interval(metric, scores_qn, targets)
+    return headline | scores | {"images": len(targets)}

@@ -6,9 +6,11 @@ Shapes: N bank images, Q queries, D features.
 import numpy as np
 from scipy import sparse, special
 from sklearn.preprocessing import normalize
+from sklearn.utils import gen_batches
 
 from tf_ssl.data.sampling import rank_in_class
-from tf_ssl.evaluation import neighbours
+
+_COSINES_PER_CHUNK = 2**24
 
 
 def knn(
@@ -25,7 +27,7 @@ def knn(
     >>> knn(np.eye(2), np.array([2, 0]), np.array([[0.0, 5.0]]), k=1)
     array([[1., 0., 0.]], dtype=float32)
     """
-    rows_qk, cosines_qk = neighbours.nearest(bank_nd, queries_qd, k)
+    rows_qk, cosines_qk = nearest(bank_nd, queries_qd, k)
     weights_qk = special.softmax(cosines_qk / temperature, axis=1).astype(np.float32)
     starts = np.arange(0, rows_qk.size + 1, rows_qk.shape[1])
     votes_qn = sparse.csr_array(
@@ -71,3 +73,16 @@ def view_match(first_qd: np.ndarray, second_qd: np.ndarray) -> np.ndarray:
     """
     cosines_qq = normalize(first_qd) @ normalize(second_qd).T
     return (cosines_qq < np.diag(cosines_qq)[:, None]).sum(axis=1) / (len(cosines_qq) - 1)
+
+
+def nearest(bank_nd: np.ndarray, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the `k` rows closest in angle to each query, closest first, and their cosines."""
+    bank_nd, k = normalize(bank_nd), min(k, len(bank_nd))
+    rows, cosines = np.empty((len(queries), k), int), np.empty((len(queries), k), bank_nd.dtype)
+    for chunk in gen_batches(len(queries), max(_COSINES_PER_CHUNK // len(bank_nd), 1)):
+        all_cosines = normalize(queries[chunk]) @ bank_nd.T
+        best = np.argpartition(all_cosines, -k, axis=1)[:, -k:]
+        order = np.lexsort((best, -np.take_along_axis(all_cosines, best, axis=1)))
+        rows[chunk] = np.take_along_axis(best, order, axis=1)
+        cosines[chunk] = np.take_along_axis(all_cosines, rows[chunk], axis=1)
+    return rows, cosines

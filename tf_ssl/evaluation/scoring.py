@@ -6,39 +6,41 @@ from collections.abc import Iterable, Iterator, Sequence
 import keras
 import numpy as np
 
-from tf_ssl.data.image_set import ImageSet
+from tf_ssl.data.dataset import Dataset
 from tf_ssl.evaluation import collapse, probes
-from tf_ssl.evaluation.features import Frozen
+from tf_ssl.evaluation.inference import Batched
 from tf_ssl.evaluation.verdict import Scores, over_chance
 from tf_ssl.networks.encoders import batch_norms
 
 _CHUNK = 64
 
 
-def with_labels(encoder: Frozen, bank: ImageSet, queries: ImageSet) -> Scores:
+def with_labels(encoder: Batched, bank: Dataset, queries: Dataset) -> Scores:
     """Returns `knn`, `few_label`, `spread` and `rank`."""
     bank_nd, queries_qd = _finite(encoder(bank)), _finite(encoder(queries))
     knn = probes.knn(bank_nd, bank.labels, queries_qd).argmax(axis=1) == queries.labels
     few_label = probes.few_label(bank_nd, bank.labels, queries_qd, queries.labels)
     values = {"knn": float(knn.mean()), "few_label": float(few_label.mean())}
-    values |= health(np.concatenate([bank_nd, queries_qd]))
+    values |= collapse_metrics(np.concatenate([bank_nd, queries_qd]))
     return Scores(values, hits := (knn + few_label) / 2, over_chance(hits, queries.labels))
 
 
-def without_labels(encoder: Frozen, images: ImageSet, views: Sequence[np.ndarray]) -> Scores:
+def without_labels(encoder: Batched, images: Dataset, views: Sequence[np.ndarray]) -> Scores:
     """Returns `view_match` over two fixed sets of views, and `spread` and `rank` over `images`."""
     matches = probes.view_match(*(_finite(encoder(view)) for view in views))
-    return Scores({"view_match": float(matches.mean())} | health(encoder(images)), matches)
+    return Scores(
+        {"view_match": float(matches.mean())} | collapse_metrics(encoder(images)), matches
+    )
 
 
-def views_of(images: ImageSet, view: keras.Layer) -> Iterator[np.ndarray]:
+def views_of(images: Dataset, view: keras.Layer) -> Iterator[np.ndarray]:
     """Yields views of `images` as uint8, in well-mixed batches of equal size."""
     batches = -(-len(images) // _CHUNK)
     for i in range(batches):
         yield view(images[i::batches].centres()).numpy().round().astype(np.uint8)
 
 
-def health(features_nd: np.ndarray) -> dict[str, float]:
+def collapse_metrics(features_nd: np.ndarray) -> dict[str, float]:
     features_nd = _finite(features_nd)
     return {"spread": collapse.spread(features_nd), "rank": collapse.effective_rank(features_nd)}
 

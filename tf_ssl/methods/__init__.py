@@ -1,1 +1,1 @@
-"""The learning methods, and what their `fit` needs."""
+"""One `keras.Model` for each way of learning."""

@@ -10,16 +10,28 @@ from keras import KerasTensor as Tensor
 from keras import ops
 
 from tf_ssl.losses import cross_entropy
-from tf_ssl.methods.classifier import Classifier, Logits, TransformClassifier
+from tf_ssl.methods.classifier import Classifier, Logits
 
 
 @keras.saving.register_keras_serializable("tf_ssl")
 class Supervised(Classifier):
-    """Ordinary training: `CE(u(x), y)`. `Classifier` describes the arguments."""
+    """Ordinary training: `CE(u(x), y)`.
+
+    Args:
+        encoder: Any Keras image model.
+        num_classes: Labels run from 0 to one less than this.
+        **kwargs: `class_names`, `augment`, `cutmix` and `balance`, as for `Classifier`.
+
+    >>> model = Supervised(encoder, num_classes=2, augment=tf_ssl.Augment(8))
+    >>> model.compile(tf_ssl.SGD(0.1))
+    >>> history = model.fit(images, labels, verbose=0)
+    """
 
     def __init__(self, encoder: keras.Model, num_classes: int, **kwargs: Any) -> None:
-        super().__init__(encoder, num_classes, **kwargs)
-        self.build_if_size_is_known()
+        super().__init__(encoder, num_classes, "0", **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {name: each for name, each in super().get_config().items() if name != "transforms"}
 
     def objective(
         self, images: Tensor, targets_bn: Tensor, training: bool
@@ -29,12 +41,22 @@ class Supervised(Classifier):
 
 
 @keras.saving.register_keras_serializable("tf_ssl")
-class DataAugmentation(TransformClassifier):
-    """Every transform keeps the label: `mean_j CE(u(t_j x), y)`."""
+class DataAugmentation(Classifier):
+    """Every transform keeps the label: `mean_j CE(u(t_j x), y)`.
 
-    def __init__(self, encoder: keras.Model, *args: Any, **kwargs: Any) -> None:
-        super().__init__(encoder, *args, **kwargs)
-        self.build_if_size_is_known()
+    Args:
+        encoder: Any Keras image model.
+        num_classes: Labels run from 0 to one less than this.
+        transforms: As for `Classifier`, which also describes the other arguments.
+
+    >>> DataAugmentation(encoder, num_classes=2).transforms
+    ['0', '90', '180', '270']
+    """
+
+    def __init__(
+        self, encoder: keras.Model, num_classes: int, transforms: Any = "rotation", **kwargs: Any
+    ) -> None:
+        super().__init__(encoder, num_classes, transforms, **kwargs)
 
     def objective(
         self, images: Tensor, targets_bn: Tensor, training: bool
@@ -46,7 +68,14 @@ class DataAugmentation(TransformClassifier):
 
 @keras.saving.register_keras_serializable("tf_ssl")
 class MultiTask(DataAugmentation):
-    """A second head names the transform: `mean_j CE(u(t_j x), y) + CE(v(t_j x), j)`."""
+    """A second head names the transform: `mean_j CE(u(t_j x), y) + CE(v(t_j x), j)`.
+
+    Args:
+        encoder: Any Keras image model. The other arguments are those of `DataAugmentation`.
+
+    >>> MultiTask(encoder, num_classes=2).transform_head.units
+    4
+    """
 
     def build_heads(self, size: tuple[int, int], features: int) -> None:
         super().build_heads(size, features)

@@ -10,13 +10,15 @@ from typing import Any
 import keras
 from keras import KerasTensor as Tensor
 
-from tf_ssl.augment.views import view_pair
 from tf_ssl.losses import byol_loss
+from tf_ssl.methods.method import ON_TENSORFLOW
 from tf_ssl.methods.table import BYOLSettings
 from tf_ssl.methods.two_views import TwoViews, Views
-from tf_ssl.networks.encoders import Preprocess
+from tf_ssl.networks.ema import Shadow
 from tf_ssl.networks.heads import mlp
-from tf_ssl.networks.shadow import Shadow
+
+if ON_TENSORFLOW:
+    from tf_ssl.training import fitting, replicas
 
 
 @keras.saving.register_keras_serializable("tf_ssl")
@@ -30,9 +32,13 @@ class BYOL(TwoViews):
         hidden_size: Width of the hidden layer of the projector and the predictor.
         projection_size: Width of their output.
         target_decay: Where the decay of the `TargetEMA` that `fit` adds starts.
-        preprocess: A layer or function from pixels 0-255 to what `encoder` expects. It becomes
-            part of `self.encoder`. Networks from `keras.applications` get theirs by default.
-        seed: Fixes the views and the order of array data.
+        **kwargs: `preprocess` and `seed`, as for `Method`.
+
+    >>> model = BYOL(encoder, hidden_size=32)
+    >>> model.compile(tf_ssl.LARS(0.3))
+    >>> history = model.fit(images, epochs=2, verbose=0)
+    >>> model.encoder.output_shape
+    (None, 8)
     """
 
     def __init__(
@@ -43,26 +49,22 @@ class BYOL(TwoViews):
         hidden_size: int = BYOLSettings.hidden_size,
         projection_size: int = BYOLSettings.projection_size,
         target_decay: float = BYOLSettings.target_decay,
-        preprocess: Preprocess | None = None,
-        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(encoder, views, preprocess, seed, **kwargs)
+        super().__init__(encoder, views, **kwargs)
         self.settings = BYOLSettings(
             hidden_size=hidden_size, projection_size=projection_size, target_decay=target_decay
         )
-        self.build_if_size_is_known()
 
     def build_heads(self, size: tuple[int, int], features: int) -> None:
         hidden, projection = self.settings.hidden_size, self.settings.projection_size
-        self.views = self.views or list(view_pair(size))
         self.projector = mlp(features, hidden, projection, name="projector")
         self.predictor = mlp(projection, hidden, projection, name="predictor")
         # The paper's target starts from random weights of its own; ours starts as a copy.
         self.target = Shadow(self.encoder, self.projector, name="target")
 
     def objective(self, view1: Tensor, view2: Tensor, training: bool = True) -> Tensor:
-        """Returns the symmetric loss per image: [B], in [0, 8]."""
+        """Returns the symmetric loss per image, [B], in [0, 8]. No gradient reaches the target."""
 
         def predict(view: Tensor) -> Tensor:
             features_bd = self.encoder(view, training=training)
@@ -72,11 +74,6 @@ class BYOL(TwoViews):
         target1, target2 = (self.target(view, training=training) for view in (view1, view2))
         prediction1, prediction2 = predict(view1), predict(view2)
         return byol_loss(prediction1, target2) + byol_loss(prediction2, target1)
-
-    def train_step(self, data: Any) -> dict[str, Tensor]:
-        view1, view2 = self.two_views(data, training=True)
-        self.loss_tracker.update_state(self.descend(lambda: self.objective(view1, view2)))
-        return self.get_metrics_result()
 
     def required_callbacks(self, given: Sequence[Any]) -> list[keras.callbacks.Callback]:
         if self.steps_per_execution > 1:
@@ -122,7 +119,7 @@ class TargetEMA(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         if self.model.step.numpy() == 0:
             self.model.target.reset()  # the encoder may have been given weights since it was built
-        self._move = self.model.on_every_replica(self.model.target.follow)
+        self._move = replicas.on_every_replica(self.model, self.model.target.update)
         self._updates = self._updates_so_far()
         self._batches_per_epoch = self.params["steps"]
 
@@ -130,7 +127,9 @@ class TargetEMA(keras.callbacks.Callback):
         self._batches, self._last_update = 0, math.inf
         if self._batches_per_epoch:
             batches_left = (self.params["epochs"] - epoch) * self._batches_per_epoch
-            self._last_update = self._updates + batches_left / self.model.batches_per_update
+            self._last_update = self._updates + batches_left / fitting.batches_per_update(
+                self.model
+            )
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches += 1

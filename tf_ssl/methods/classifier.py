@@ -1,6 +1,6 @@
 """What the methods with labels share: their input, their metrics and their plain models.
 
-Shapes: B images, N classes, D features.
+Shapes: B images, M transforms, N classes, D features.
 """
 
 import functools
@@ -11,19 +11,20 @@ from typing import Any
 
 import keras
 from keras import KerasTensor as Tensor
-from keras import ops
+from keras import layers, ops
 
 from tf_ssl.augment import patches
 from tf_ssl.augment import transforms as fixed
+from tf_ssl.data.spec import InputSpec
 from tf_ssl.losses import cross_entropy
 from tf_ssl.methods.balance import Balance
-from tf_ssl.methods.method import Method
+from tf_ssl.methods.method import ON_TENSORFLOW, Method
 from tf_ssl.methods.table import ClassifierSettings
-from tf_ssl.networks.encoders import Preprocess
 from tf_ssl.networks.heads import CosineHead
+from tf_ssl.serving.metadata import Metadata
 
-if keras.backend.backend() == "tensorflow":
-    from tf_ssl.methods import replicas, serving
+if ON_TENSORFLOW:
+    from tf_ssl.training import replicas
 
 Logits = dict[str, Tensor]  # [B, N] for each head
 
@@ -34,33 +35,44 @@ class Classifier(Method):
     Args:
         encoder: Any Keras image model. Feature maps are averaged to one vector per image.
         num_classes: Labels run from 0 to one less than this.
+        transforms: For a subclass that calls `features_of_all`. The name of a set, such as
+            "rotation"; or a list, starting with the identity, of names such as "90" and "180GBR",
+            layers, and functions written in `keras.ops`.
         class_names: One per class, for exported models. The default is the indices as text.
         augment: A layer for random augmentation, such as `Augment(32)`. The default is none.
         cutmix: Chance of CutMix in each batch, after `augment`.
         balance: A `Balance`, for classes of very unequal size.
-        preprocess: As for `BYOL`.
-        seed: Fixes the augmentation and the order of array data.
+        **kwargs: `preprocess` and `seed`, as for `Method`.
+
+    >>> class Hinge(Classifier):
+    ...     def objective(self, images, targets, training):
+    ...         logits = self.class_head(self.encoder(images, training=training))
+    ...         return keras.losses.categorical_hinge(targets, logits), {"accuracy": logits}
+    >>> model = Hinge(encoder, num_classes=2)
+    >>> model.compile("sgd")
+    >>> sorted(model.fit(images, labels, verbose=0).history)
+    ['accuracy', 'loss']
     """
 
-    num_classes: int
     heads: tuple[str, ...] = ("accuracy",)  # each gives its name to a metric; cheapest first
 
     def __init__(
         self,
         encoder: keras.Model,
         num_classes: int,
+        transforms: str | Sequence[fixed.Transform] = "0",
         *,
         class_names: Sequence[str] | None = None,
         augment: keras.Layer | None = None,
         cutmix: float = ClassifierSettings.cutmix,
         balance: Balance | None = None,
-        preprocess: Preprocess | None = None,
-        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(encoder, preprocess, seed, **kwargs)
+        super().__init__(encoder, **kwargs)
+        self.set_untracked(transforms=fixed.listed(transforms))  # until they are checked
         names = range(num_classes) if class_names is None else class_names
-        self.num_classes, self.class_names = int(num_classes), [str(name) for name in names]
+        self.num_classes = self.label_count = int(num_classes)
+        self.class_names = [str(name) for name in names]
         if num_classes < 2 or len(self.class_names) != num_classes:
             raise ValueError(
                 "A classifier needs at least 2 classes, and one name for each if any. "
@@ -112,15 +124,27 @@ class Classifier(Method):
         """Returns how often `head` runs the encoder for one image."""
         return 1
 
-    def build(self, input_shape: Sequence[Any]) -> None:
-        if not self.built:
-            super().build(input_shape)
-            self.accuracies = {head: keras.metrics.Mean(name=head) for head in self.heads}
+    def add_parts(self, size: tuple[int, int], features: int) -> None:
+        self.build_heads(size, features)
+        self.accuracies = {head: keras.metrics.Mean(name=head) for head in self.heads}
+        self.transforms: list[fixed.Transform] = fixed.checked(self.transforms, self.image_shape)
+
+    def features_of_all(self, images: Tensor, training: bool) -> Tensor:
+        """Returns the features of every image under every transform, [B, M, D]."""
+        return fixed.features(self.encoder, images, self.transforms, self.image_shape, training)
+
+    def inspect(self, images: Any) -> None:
+        if repeats := fixed.repeats(self.transforms, self.plain(images[:32])):
+            warnings.warn(
+                f"On these images, transforms {repeats} (counted from 0) repeat earlier ones, as "
+                "colour orders do on gray images. They teach nothing; leave them out.",
+                stacklevel=2,
+            )
 
     def dense(self, features: int, outputs: int, name: str) -> keras.Layer:
         """Returns a head for classes or joint labels."""
         is_cosine = self.balance and self.balance.ldam
-        layer = (CosineHead if is_cosine else keras.layers.Dense)(outputs, name=name)
+        layer = (CosineHead if is_cosine else layers.Dense)(outputs, name=name)
         layer.build((None, features))
         return layer
 
@@ -133,8 +157,9 @@ class Classifier(Method):
         return ops.softmax(ops.cast(self.infer(self.plain(images), self.heads[-1])[1], "float32"))
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
+        # Random augmentation comes first, so that an image's M versions share one crop and flip.
         images, targets_bn = self.training_batch(data)
-        loss_b, logits = self.descend(lambda: self.objective(images, targets_bn, training=True))
+        loss_b, logits = self.minimize(lambda: self.objective(images, targets_bn, training=True))
         return self.track(loss_b, logits, targets_bn)
 
     def test_step(self, data: Any) -> dict[str, Tensor]:
@@ -144,12 +169,11 @@ class Classifier(Method):
 
     def training_batch(self, data: Any) -> tuple[Tensor, Tensor]:
         """Returns augmented images, and each one's share of each class."""
-        images = self.augmented(self.augment, data[0], 0) if self.augment else self.pixels(data[0])
-        batch = images, self.targets(data[1])
+        batch = self.augmented(self.augment, data[0]), self.targets(data[1])
         if not self.cutmix:
             return batch
         images, targets_bn = map(replicas.global_batch, batch)  # partners come from any replica
-        draws = replicas.shared_draws(4 + ops.shape(images)[0], self.key(1))
+        draws = replicas.shared_draws(4 + ops.shape(images)[0], replicas.key(self, 1))
         images, targets_bn = patches.cutmix(images, targets_bn, draws, self.cutmix)
         return replicas.own_rows(images), replicas.own_rows(targets_bn)
 
@@ -168,87 +192,49 @@ class Classifier(Method):
         writes a SavedModel that also takes encoded files and names the class. The default head
         is the last of `heads`.
         """
-        inner = self.predictor(head or self.heads[-1])
-        model = keras.Model(inner.input, inner.outputs[1], name=inner.name)
+        head = head or self.heads[-1]
+        about = Metadata("a classifier", list(self.class_names), head, {head: (1.0, 0.5)})
+        network = self.inference_model(about)
+        model = keras.Model(network.input, network.output["probabilities"], name=network.name)
 
-        def export(filepath: Path | str, format: str = "tf_saved_model", **options: Any) -> None:
+        def write(filepath: Path | str, format: str = "tf_saved_model", **options: Any) -> None:
+            from tf_ssl.serving import export, predictor  # these need TensorFlow
+
             if format == "tf_saved_model" and set(options) <= {"verbose"}:
-                serving.export_classifier(inner, self.class_names, filepath, serving.InputRule())
+                height, width, channels = self.image_shape
+                spec = InputSpec(
+                    image_size=height, image_width=width, channels=channels, framing="crop"
+                )
+                fitted = predictor.Predictor(lambda: network, spec, about)
+                export.write(fitted, "saved_model", Path(filepath))
             else:
                 keras.Model.export(model, filepath, format, **options)
 
-        model.export = export  # on the instance, as a subclass could not be loaded without us
-        if keras.backend.backend() == "tensorflow":
+        model.export = write  # on the instance, as a subclass could not be loaded without us
+        if ON_TENSORFLOW:
             model.predict_step = functools.partial(replicas.predict_step, model)
         return model
 
-    def predictor(
-        self, head: str, temperature: float = 1.0, activation: str = "softmax"
-    ) -> keras.Model:
-        """Returns a model from pixels to features and probabilities."""
+    def inference_model(self, about: Metadata) -> keras.Model:
+        """Returns a model from pixels to `embedding`, calibrated `logits` and `probabilities`."""
+        head, activation = about.head, "sigmoid" if about.is_multi_label else "softmax"
         if not self.built:
             raise ValueError("The model does not know its image size yet. Call `fit` first.")
         if head not in self.heads:
             raise ValueError(f"`head` must be one of {', '.join(self.heads)}. Received: {head!r}.")
         pixels = keras.Input(self.image_shape, name="pixels")
         features, logits = self.infer(pixels, head)
-        scaled = keras.layers.Rescaling(1 / temperature, dtype="float32", name="calibrate")(logits)
-        outputs = keras.layers.Activation(activation, dtype="float32", name="probabilities")(scaled)
-        return keras.Model(pixels, [features, outputs], name=f"classifier_{head}")
+        logits = layers.Rescaling(1 / about.temperature, dtype="float32", name="calibrate")(logits)
+        probabilities = layers.Activation(activation, dtype="float32", name="probabilities")(logits)
+        outputs = {"embedding": features, "logits": logits, "probabilities": probabilities}
+        return keras.Model(pixels, outputs, name=f"classifier_{head}")
 
     def get_config(self) -> dict[str, Any]:
-        own: dict[str, Any] = {
-            "num_classes": self.num_classes,
-            "class_names": list(self.class_names),
-        }
-        own |= {"augment": self.augment, "cutmix": self.cutmix, "balance": self.balance}
-        return {**super().get_config(), **own}
+        own = {"augment": self.augment, "cutmix": self.cutmix, "balance": self.balance}
+        own |= {"class_names": list(self.class_names), "transforms": list(self.transforms)}
+        return {**super().get_config(), "num_classes": self.num_classes, **own}
 
     def targets(self, labels_b: Tensor) -> Tensor:
         """Returns each image's share of each class, [B, N]."""
         labels_b = ops.reshape(ops.cast(labels_b, "int32"), (-1, 1))
         return ops.cast(ops.equal(labels_b, ops.arange(self.num_classes, dtype="int32")), "float32")
-
-
-class TransformClassifier(Classifier):
-    """A classifier that shows its encoder every image under M fixed transforms.
-
-    Args:
-        transforms: The name of a set, such as "rotation"; or a list, starting with the identity,
-            of names such as "90" and "180GBR", layers, and functions written in `keras.ops`.
-    """
-
-    def __init__(
-        self,
-        encoder: keras.Model,
-        num_classes: int,
-        transforms: str | Sequence[fixed.Transform] = "rotation",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(encoder, num_classes, **kwargs)
-        self.__dict__["transforms"] = fixed.listed(
-            transforms
-        )  # untracked until `build` has checked them
-
-    def build(self, input_shape: Sequence[Any]) -> None:
-        if not self.built:
-            super().build(input_shape)
-            self.transforms: list[fixed.Transform] = fixed.checked(
-                self.transforms, self.image_shape
-            )
-
-    def features_of_all(self, images: Tensor, training: bool) -> Tensor:
-        """Returns [B, M, D]."""
-        return fixed.features(self.encoder, images, self.transforms, self.image_shape, training)
-
-    def inspect(self, images: Any) -> None:
-        pixels = self.plain(images[:32])
-        if repeats := fixed.repeats(self.transforms, pixels):
-            warnings.warn(
-                f"On these images, transforms {repeats} (counted from 0) repeat earlier ones, as "
-                "colour orders do on gray images. They teach nothing; leave them out.",
-                stacklevel=2,
-            )
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "transforms": list(self.transforms)}

@@ -11,14 +11,16 @@ import numpy as np
 from keras import KerasTensor as Tensor
 from keras import ops
 
-from tf_ssl import solvers
 from tf_ssl.augment import transforms as fixed
 from tf_ssl.data.sampling import Episode
+from tf_ssl.evaluation import solvers
+from tf_ssl.evaluation.solvers import FewShotHead
 from tf_ssl.losses import cross_entropy
-from tf_ssl.methods import support
+from tf_ssl.methods.baselines import Supervised
+from tf_ssl.methods.classifier import Classifier
 from tf_ssl.methods.method import Method
+from tf_ssl.methods.sla import SLA
 from tf_ssl.methods.table import EpisodeSettings, MetaOptNetSettings
-from tf_ssl.networks.encoders import Preprocess
 
 
 @keras.saving.register_keras_serializable("tf_ssl")
@@ -37,12 +39,18 @@ class ProtoNet(Method):
         label_smoothing: Share of each target that is spread over the wrong labels.
         initial_scale: Where the learned factor of the logits starts.
         augment: As for `Supervised`.
-        preprocess: As for `BYOL`.
-        seed: Fixes the episodes and their augmentation.
+        **kwargs: `preprocess` and `seed`, as for `Method`.
+
+    >>> model = ProtoNet(encoder, ways=2, shots=2, queries=2)
+    >>> model.compile("adamw")
+    >>> history = model.fit(images, labels, verbose=0)
+    >>> model.classifier(images[:4], labels[:4]).output_shape
+    (None, 2)
     """
 
     solver = "prototypes"
     episode: Episode
+    label_count = 2**31 - 1  # labels only say which images belong together
 
     def __init__(
         self,
@@ -55,19 +63,16 @@ class ProtoNet(Method):
         label_smoothing: float = EpisodeSettings.label_smoothing,
         initial_scale: float = EpisodeSettings.initial_scale,
         augment: keras.Layer | None = None,
-        preprocess: Preprocess | None = None,
-        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(encoder, preprocess, seed, **kwargs)
+        super().__init__(encoder, **kwargs)
         EpisodeSettings(ways=ways, shots=shots, queries=queries, label_smoothing=label_smoothing)
         self.augment, self.label_smoothing = augment, label_smoothing
         self.initial_scale = initial_scale
-        self.__dict__.update(
+        self.set_untracked(
             episode=Episode(ways, shots, queries), transforms=fixed.listed(transforms)
         )
         self.accuracy = keras.metrics.Mean(name="accuracy")
-        self.build_if_size_is_known()
 
     def build_heads(self, size: tuple[int, int], features: int) -> None:
         self.transforms: list[fixed.Transform] = fixed.checked(self.transforms, self.image_shape)
@@ -91,8 +96,8 @@ class ProtoNet(Method):
         return ops.mean(loss) * ops.ones_like(images[:, 0, 0, 0]), ops.cast(hits_enq, "float32")
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
-        images = self.augmented(self.augment, data[0], 0) if self.augment else self.pixels(data[0])
-        return self.track(*self.descend(lambda: self.objective(images, training=True)))
+        images = self.augmented(self.augment, data[0])
+        return self.track(*self.minimize(lambda: self.objective(images, training=True)))
 
     def test_step(self, data: Any) -> dict[str, Tensor]:
         return self.track(*self.objective(self.plain(data[0]), training=False))
@@ -110,16 +115,13 @@ class ProtoNet(Method):
         features = self.encoder.predict(pixels, verbose=0).reshape(
             len(images), len(self.transforms), -1
         )
-        learner = support.Learner(self.solver, list(self.transforms), float(self.scale.numpy()))
-        return learner.fit(self.encoder, features, np.ravel(labels), class_names).classifier()
+        head = FewShotHead(self.solver, list(self.transforms), float(self.scale.numpy()))
+        model = from_examples(head, self.encoder, features, np.ravel(labels), class_names)
+        return model.classifier()
 
     @property
     def metrics(self) -> list[keras.Metric]:
         return [self.loss_tracker, self.accuracy]
-
-    @property
-    def label_count(self) -> int:
-        return 2**31 - 1  # labels only say which images belong together
 
     def get_config(self) -> dict[str, Any]:
         own = {"transforms": list(self.transforms), "label_smoothing": self.label_smoothing}
@@ -132,7 +134,11 @@ class MetaOptNet(ProtoNet):
     """Learns an encoder for a classifier that is solved anew in each episode.
 
     Args:
+        encoder: Any Keras image model.
         solver: "svm" or "ridge". `ProtoNet` describes the other arguments.
+
+    >>> MetaOptNet(encoder, ways=5, shots=1, solver="ridge").episode.size
+    35
     """
 
     def __init__(
@@ -147,3 +153,32 @@ class MetaOptNet(ProtoNet):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "solver": self.solver}
+
+
+def from_examples(
+    head: FewShotHead,
+    encoder: keras.Model,
+    features_smd: np.ndarray,
+    labels_s: np.ndarray,
+    class_names: Sequence[str] | None = None,
+) -> Classifier:
+    """Solves for a classifier, from the features of S examples under each of the M transforms.
+
+    Every solver is linear, so the result is an ordinary classifier that can be saved and exported.
+    """
+    counts, m = np.bincount(labels_s), len(head.transforms)
+    if not counts.all():
+        raise ValueError(f"Labels must run from 0 without gaps; {counts.argmin()} is missing.")
+    head.check_size(len(labels_s), len(counts))
+    support = ops.array(features_smd.reshape(1, -1, features_smd.shape[-1]), "float32")
+    fitted = solvers.SOLVERS[head.solver](support, solvers.joint_targets(labels_s, len(counts), m))
+    model: Classifier
+    if m == 1:
+        model = Supervised(encoder, len(counts), class_names=class_names)
+    else:
+        model = SLA(encoder, len(counts), head.transforms, False, class_names=class_names)
+    if not model.built:
+        raise ValueError("The encoder must have a fixed input size. Build it with one.")
+    dense = model.class_head if m == 1 else model.joint_head
+    dense.set_weights([head.scale * ops.convert_to_numpy(each[0]) for each in fitted])
+    return model

@@ -9,12 +9,10 @@ import keras
 from keras import KerasTensor as Tensor
 from keras import layers, ops
 
-from tf_ssl.augment.views import view_pair
 from tf_ssl.losses import unit
 from tf_ssl.methods.table import SimCLRSettings
 from tf_ssl.methods.two_views import TwoViews, Views
 from tf_ssl.networks.blocks import batch_norm
-from tf_ssl.networks.encoders import Preprocess
 from tf_ssl.networks.heads import mlp
 
 
@@ -23,10 +21,15 @@ class SimCLR(TwoViews):
     """Learns `encoder` without labels: pick out each view's partner among all views in the batch.
 
     Args:
+        encoder: Any Keras image model.
+        views: As for `TwoViews`. The default has SimCLR's colour changes.
         projection_size: Width of the projector's output.
         temperature: Divides the cosines.
+        **kwargs: `preprocess` and `seed`, as for `Method`.
 
-    `BYOL` describes the other arguments.
+    >>> model = SimCLR(encoder, temperature=0.5)
+    >>> model.compile("adamw")
+    >>> history = model.fit(images, verbose=0)
     """
 
     def __init__(
@@ -36,16 +39,12 @@ class SimCLR(TwoViews):
         *,
         projection_size: int = SimCLRSettings.projection_size,
         temperature: float = SimCLRSettings.temperature,
-        preprocess: Preprocess | None = None,
-        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(encoder, views, preprocess, seed, **kwargs)
+        super().__init__(encoder, views, **kwargs)
         self.settings = SimCLRSettings(projection_size=projection_size, temperature=temperature)
-        self.build_if_size_is_known()
 
     def build_heads(self, size: tuple[int, int], features: int) -> None:
-        self.views = self.views or list(view_pair(size, **SimCLRSettings.views(min(size))))
         head = mlp(features, features, self.settings.projection_size, name="mlp")
         stack = [layers.Input((features,)), head, batch_norm("norm")]
         self.projector = keras.Sequential(stack, name="projector")
@@ -56,11 +55,6 @@ class SimCLR(TwoViews):
         projections_b2p = unit(ops.stack([first_bp, second_bp], axis=1))
         everyone_g2p, places_b = self.across_replicas(projections_b2p)
         return nt_xent(projections_b2p, everyone_g2p, places_b, self.settings.temperature)
-
-    def train_step(self, data: Any) -> dict[str, Tensor]:
-        view1, view2 = self.two_views(data, training=True)
-        self.loss_tracker.update_state(self.descend(lambda: self.objective(view1, view2)))
-        return self.get_metrics_result()
 
 
 def nt_xent(own_b2p: Tensor, everyone_g2p: Tensor, places_b: Tensor, temperature: float) -> Tensor:

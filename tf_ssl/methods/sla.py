@@ -15,25 +15,33 @@ from keras import ops
 
 from tf_ssl.augment.transforms import Transform
 from tf_ssl.losses import kl_divergence, matched
-from tf_ssl.methods.classifier import Logits, TransformClassifier
+from tf_ssl.methods.classifier import Classifier, Logits
 from tf_ssl.methods.table import SLASettings
 
 
 @keras.saving.register_keras_serializable("tf_ssl")
-class SLA(TransformClassifier):
+class SLA(Classifier):
     """Trains a classifier on joint (class, transform) labels. It predicts in three ways:
 
     - `si`, single inference: the joint head on the image as it is. One pass.
-    - `sd`, self-distillation: a second head, taught by `ag`. One pass.
+    - `sd`, self-distillation: a second head, distilled from `ag`. One pass.
     - `ag`, aggregation: the joint head's mean logits over all transforms. M passes.
 
     Args:
+        encoder: Any Keras image model.
+        num_classes: Labels run from 0 to one less than this.
+        transforms: "rotation", or another set or list, as for `Classifier`.
         distill: Train the `sd` head.
         large_loss: Sum the joint loss over transforms instead of averaging it.
         temperature: T of the distillation term.
         beta: Weight of the `sd` head's own cross-entropy.
+        **kwargs: `class_names`, `augment`, `cutmix` and `balance`, as for `Classifier`.
 
-    `Classifier` and `TransformClassifier` describe the other arguments.
+    >>> model = SLA(encoder, num_classes=2)
+    >>> model.compile(tf_ssl.SGD(0.1))
+    >>> history = model.fit(images, labels, verbose=0)
+    >>> model.classifier("ag").output_shape
+    (None, 2)
     """
 
     def __init__(
@@ -49,11 +57,10 @@ class SLA(TransformClassifier):
         **kwargs: Any,
     ) -> None:
         super().__init__(encoder, num_classes, transforms, **kwargs)
-        SLASettings(temperature=temperature, beta=beta)  # checks them
+        settings = SLASettings(temperature=temperature, beta=beta)
         self.distill, self.large_loss = distill, large_loss
-        self.temperature, self.beta = temperature, beta
+        self.temperature, self.beta = settings.temperature, settings.beta
         self.heads = ("sd", "si", "ag") if distill else ("si", "ag")
-        self.build_if_size_is_known()
 
     def build_heads(self, size: tuple[int, int], features: int) -> None:
         self.joint_head = self.dense(
@@ -95,12 +102,6 @@ class SLA(TransformClassifier):
             loss_b += self.beta * self.class_loss(logits["sd"], targets_bn, training)
         return loss_b, logits
 
-    def train_step(self, data: Any) -> dict[str, Tensor]:
-        # Random augmentation comes first, so that an image's M versions share one crop and flip.
-        images, targets_bn = self.training_batch(data)
-        loss_b, logits = self.descend(lambda: self.objective(images, targets_bn, training=True))
-        return self.track(loss_b, logits, targets_bn)
-
     def infer(self, pixels: Tensor, head: str) -> tuple[Tensor, Tensor]:
         if head == "ag":
             features_bd, _, logits = self.forward(pixels, training=False)
@@ -108,6 +109,7 @@ class SLA(TransformClassifier):
         features_bd = self.encoder(pixels, training=False)
         if head == "sd":
             return features_bd, self.class_head(features_bd)
+        # The joint labels run class by class, so every M-th is a class without a transform.
         return features_bd, self.joint_head(features_bd)[:, :: len(self.transforms)]
 
     def infer_all(self, pixels: Tensor) -> Logits:

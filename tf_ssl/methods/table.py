@@ -1,14 +1,14 @@
-"""What `--method` and `--task` can name, with their own settings. Loads without Keras."""
+"""What `method` and `task` can name, with their own settings. Loads without Keras."""
 
-import dataclasses
 from typing import NamedTuple
 
 from tf_ssl.augment.settings import LARGEST_SIDE_WITHOUT_BLUR
 from tf_ssl.augment.transform_sets import SETS
-from tf_ssl.settings import Settings, setting
+from tf_ssl.core.errors import UsageError
+from tf_ssl.core.settings import Settings, setting
+from tf_ssl.data.sampling import Episode
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class MethodSettings(Settings):
     @staticmethod
     def views(size: int) -> dict[str, float]:
@@ -16,7 +16,6 @@ class MethodSettings(Settings):
         return {}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class BYOLSettings(MethodSettings):
     """BYOL."""
 
@@ -32,7 +31,6 @@ class BYOLSettings(MethodSettings):
     )  # fmt: skip
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class SimCLRSettings(MethodSettings):
     """SimCLR."""
 
@@ -46,14 +44,12 @@ class SimCLRSettings(MethodSettings):
         return {name: strength * a for name, a in amounts.items()} | {"blur": blur, "solarize": 0.0}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class ClassifierSettings(MethodSettings):
     """Classifiers: supervised, da, mt and sla."""
 
     cutmix: float = setting("Chance of CutMix in each batch; 0.5 is usual.", 0.0, low=0, high=1)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class TransformSettings(ClassifierSettings):
     """da, mt and sla."""
 
@@ -64,11 +60,10 @@ class TransformSettings(ClassifierSettings):
     )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class SLASettings(TransformSettings):
     """SLA."""
 
-    distill: bool = setting("Also train the one-pass sd head; --nodistill turns it off.", True)
+    distill: bool = setting("Also train the one-pass sd head; `distill=False` turns it off.", True)
     large_loss: bool = setting(
         "Sum the joint loss over transforms instead of averaging it, as for ImageNet.", False
     )
@@ -76,7 +71,6 @@ class SLASettings(TransformSettings):
     beta: float = setting("Weight of the sd head's own cross-entropy.", 1.0, low=0)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class EpisodeSettings(MethodSettings):
     """Few-shot methods: protonet and metaoptnet."""
 
@@ -95,21 +89,18 @@ class EpisodeSettings(MethodSettings):
         low=1e-3,
     )
 
+    @property
+    def episode(self) -> Episode:
+        return Episode(self.ways, self.shots, self.queries)
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+
 class MetaOptNetSettings(EpisodeSettings):
     """MetaOptNet."""
 
     solver: str = setting("The classifier of an episode.", "svm", choices=("svm", "ridge"))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TaskSettings(MethodSettings):
-    """Dense tasks."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SegmentationSettings(TaskSettings):
+class SegmentationSettings(MethodSettings):
     """Segmentation."""
 
     output_stride: int = setting(
@@ -123,12 +114,11 @@ class SegmentationSettings(TaskSettings):
     )  # fmt: skip
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DetectionSettings(TaskSettings):
+class DetectionSettings(MethodSettings):
     """Detection."""
 
     anchors: tuple[float, ...] = setting(
-        "WIDTH,HEIGHT,WIDTH,... in pixels at --image_size. By default, fitted to the boxes.", low=1
+        "WIDTH,HEIGHT,WIDTH,... in pixels at `image_size`. By default, fitted to the boxes.", low=1
     )
     box_head: str = setting(
         "conv5 is the paper's: the encoder's last stage on each box, which needs a GPU.",
@@ -138,43 +128,39 @@ class DetectionSettings(TaskSettings):
         "Of two boxes of a class with a higher IoU, the weaker goes.", 0.5, low=0, high=1
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.anchors or ()) % 2:
+            raise UsageError("`anchors` takes a width and a height for each, so an even number.")
+
 
 class Entry(NamedTuple):
     model: str  # "module:class"
     settings: type[MethodSettings]  # passed to the class by name
-    needs_labels: bool
-
-    @property
-    def has_episodes(self) -> bool:
-        return issubclass(self.settings, EpisodeSettings)
+    family: str  # "pretraining", "classification", "few_shot" or "dense"
 
     @property
     def recipe(self) -> dict[str, str]:
         """The default optimizer and schedule: the SLA paper's for its methods."""
-        if issubclass(self.settings, ClassifierSettings):
+        if self.family == "classification":
             return {"optimizer": "sgd", "schedule": "drops"}
         return {"optimizer": "adamw", "schedule": "cosine"}
 
-    @property
-    def is_dense(self) -> bool:
-        return issubclass(self.settings, TaskSettings)
 
-
+_IN, _DENSE = "tf_ssl.methods.", "tf_ssl.methods.dense."
 METHODS = {
-    "byol": Entry("tf_ssl.methods.byol:BYOL", BYOLSettings, False),
-    "simclr": Entry("tf_ssl.methods.simclr:SimCLR", SimCLRSettings, False),
-    "sla": Entry("tf_ssl.methods.sla:SLA", SLASettings, True),
-    "supervised": Entry("tf_ssl.methods.baselines:Supervised", ClassifierSettings, True),
-    "da": Entry("tf_ssl.methods.baselines:DataAugmentation", TransformSettings, True),
-    "mt": Entry("tf_ssl.methods.baselines:MultiTask", TransformSettings, True),
-    "protonet": Entry("tf_ssl.methods.few_shot:ProtoNet", EpisodeSettings, True),
-    "metaoptnet": Entry("tf_ssl.methods.few_shot:MetaOptNet", MetaOptNetSettings, True),
+    "byol": Entry(_IN + "byol:BYOL", BYOLSettings, "pretraining"),
+    "simclr": Entry(_IN + "simclr:SimCLR", SimCLRSettings, "pretraining"),
+    "sla": Entry(_IN + "sla:SLA", SLASettings, "classification"),
+    "supervised": Entry(_IN + "baselines:Supervised", ClassifierSettings, "classification"),
+    "da": Entry(_IN + "baselines:DataAugmentation", TransformSettings, "classification"),
+    "mt": Entry(_IN + "baselines:MultiTask", TransformSettings, "classification"),
+    "protonet": Entry(_IN + "few_shot:ProtoNet", EpisodeSettings, "few_shot"),
+    "metaoptnet": Entry(_IN + "few_shot:MetaOptNet", MetaOptNetSettings, "few_shot"),
 }
 TASKS = {
-    "segmentation": Entry(
-        "tf_ssl.methods.dense.segmentation:Segmentation", SegmentationSettings, True
-    ),
-    "detection": Entry("tf_ssl.methods.dense.detection:Detection", DetectionSettings, True),
-    "depth": Entry("tf_ssl.methods.dense.depth:Depth", TaskSettings, True),
+    "segmentation": Entry(_DENSE + "segmentation:Segmentation", SegmentationSettings, "dense"),
+    "detection": Entry(_DENSE + "detection:Detection", DetectionSettings, "dense"),
+    "depth": Entry(_DENSE + "depth:Depth", MethodSettings, "dense"),
 }
 ENTRIES = METHODS | TASKS  # to a run, a task is one more method

@@ -1,13 +1,16 @@
 """Makes any Keras image model an encoder: pixels 0-255 in, one vector per image out."""
 
 import functools
-from collections.abc import Callable, Iterator
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
 
 import keras
 from keras import KerasTensor as Tensor
 from keras import layers
 
 from tf_ssl.augment.layer import Augmentation
+from tf_ssl.core.keras_compat import all_layers, is_augmentation
 
 Preprocess = Callable[[Tensor], Tensor]
 ImageShape = tuple[int | None, int | None, int | None]
@@ -64,9 +67,17 @@ def as_encoder(
     return keras.Model(pixels, features, name=f"{model.name}_encoder")
 
 
-def all_layers(layer: keras.Layer) -> Iterator[keras.Layer]:
-    """Yields `layer` and every layer inside it, at any depth."""
-    yield from layer._flatten_layers()
+def at_shape(encoder: keras.Model, shape: tuple[int, int, int]) -> keras.Model:
+    if encoder.input_shape[1:] == shape:
+        return encoder
+    pixels = keras.Input(shape, name="pixels")
+    return keras.Model(pixels, encoder(pixels), name=f"{encoder.name}_at_{shape[0]}")
+
+
+def load(path: Path) -> keras.Model:
+    """Reads a .keras file without running any code from it."""
+    zipfile.ZipFile(path).close()  # Keras calls a truncated archive a missing file
+    return keras.saving.load_model(path, compile=False, safe_mode=True)
 
 
 def batch_norms(model: keras.Model) -> list[layers.BatchNormalization]:
@@ -105,6 +116,4 @@ def _steps(model: keras.Model) -> list[keras.Operation]:
 def _keeps_pixel_range(step: keras.Operation) -> bool:
     if isinstance(step, keras.Model):
         return bool(_steps(step)) and all(map(_keeps_pixel_range, _steps(step)))
-    # Keras's augmentation layers share no public base class.
-    augments = "image_preprocessing" in type(step).__module__ or isinstance(step, Augmentation)
-    return augments or isinstance(step, _RESHAPES_ONLY)
+    return is_augmentation(step) or isinstance(step, (Augmentation, *_RESHAPES_ONLY))

@@ -13,6 +13,10 @@ _DROP_RATE = 0.1
 def conv4(image_size: int, normalization: str = "imagenet") -> keras.Model:
     """Returns four layers of 64 channels, each of which halves the side. It suits a CPU.
 
+    Args:
+        image_size: Side of the input, 16 or more.
+        normalization: `imagenet` for ImageNet's channel statistics, or `symmetric` for -1 to 1.
+
     >>> conv4(32).output_shape
     (None, 256)
     """
@@ -25,7 +29,15 @@ def conv4(image_size: int, normalization: str = "imagenet") -> keras.Model:
 
 
 def resnet12(image_size: int, normalization: str = "imagenet") -> keras.Model:
-    """Returns MetaOptNet's ResNet-12."""
+    """Returns MetaOptNet's ResNet-12.
+
+    Args:
+        image_size: Side of the input, 16 or more.
+        normalization: `imagenet` for ImageNet's channel statistics, or `symmetric` for -1 to 1.
+
+    >>> resnet12(32).output_shape
+    (None, 2560)
+    """
     pixels, x = _input(image_size, normalization)
     for stage, channels in enumerate((64, 160, 320, 640)):
         name = f"block{stage}"
@@ -41,6 +53,10 @@ def resnet12(image_size: int, normalization: str = "imagenet") -> keras.Model:
         else:
             x = drop_blocks(x, _DROP_RATE, min(2 if image_size <= 32 else 5, x.shape[1]), name)
     return keras.Model(pixels, layers.Flatten(name="flatten")(x), name="resnet12")
+
+
+def by_name(name: str, size: int, any_size: bool, normalization: str) -> keras.Model:
+    return {"conv4": conv4, "resnet12": resnet12}[name](size, normalization)
 
 
 def drop_blocks(x: Tensor, rate: float, size: int, name: str = "") -> Tensor:

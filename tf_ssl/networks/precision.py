@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import keras
 
 from tf_ssl.augment.layer import Augmentation
-from tf_ssl.networks.encoders import all_layers
+from tf_ssl.core.keras_compat import all_layers
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import safetensors.numpy
 
-from tf_ssl.errors import UsageError, first_line
+from tf_ssl.core.errors import UsageError, first_line
+from tf_ssl.core.keras_compat import all_layers
 from tf_ssl.networks import catalog, encoders
 from tf_ssl.networks.resnet import resnet
 
@@ -30,9 +31,30 @@ def pretrained(name: str) -> keras.Model:
         name: `hf:timm/resnet18.a1_in1k` or another of timm's plain ResNets; `hf:FOLDER`, with the
             `config.json` and `model.safetensors` of one; or `keras:MobileNetV2`, or another network
             of `keras.applications`.
+
+    >>> encoder = pretrained("hf:timm/resnet18.a1_in1k")  # doctest: +SKIP
     """
-    if name.startswith(catalog.APPLICATIONS_PREFIX):
-        return _application(name)
+    return (from_applications if name.startswith(catalog.APPLICATIONS_PREFIX) else from_hub)(name)
+
+
+def from_file(name: str) -> keras.Model:
+    try:
+        model = encoders.load(Path(name).expanduser())
+        shape = encoders.declared_shape(model) or (None, None, 3)
+        if shape[2] != 3 or (shape[0] is None) != (shape[1] is None):
+            raise ValueError(f"it takes images of shape {shape}, not RGB ones")
+        model = encoders.as_encoder(model, shape)
+    except Exception as error:  # Keras raises many kinds for a model that it cannot build
+        raise UsageError(
+            f"Cannot use {name} as the encoder: {first_line(error)}. Give a whole .keras image "
+            "model made of stock Keras layers."
+        ) from error
+    for layer in all_layers(model):
+        layer.dtype_policy = "float32"  # a run's precision decides, and only for training
+    return model
+
+
+def from_hub(name: str) -> keras.Model:
     config = _timm_config(name)
     statistics = config["mean"], config["std"]
     model = resnet(config["architecture"], small_stem=False, normalization=statistics)
@@ -108,7 +130,7 @@ def _fetch(name: str, file: str) -> Path:
         ) from error
 
 
-def _application(name: str) -> keras.Model:
+def from_applications(name: str) -> keras.Model:
     builders = {key: value for key, value in vars(keras.applications).items() if callable(value)}
     build = builders.get(name.removeprefix(catalog.APPLICATIONS_PREFIX))
     if build is None:

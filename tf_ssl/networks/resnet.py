@@ -87,3 +87,11 @@ def _block(x: Tensor, design: catalog.Architecture, width: int, stride: int, nam
 
 def _conv_norm(x: Tensor, channels: int, kernel: int, stride: int, name: str) -> Tensor:
     return batch_norm(f"{name}_norm")(convolution(x, channels, kernel, stride, name))
+
+
+def by_name(name: str, size: int, any_size: bool, normalization: str) -> keras.Model:
+    """Builds a run's encoder. Its stem suits `size`, even if it takes any."""
+    has_small_stem = size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM or catalog.spec_of(name).is_small
+    return resnet(
+        name, None if any_size else size, small_stem=has_small_stem, normalization=normalization
+    )

@@ -4,9 +4,9 @@ import matplotlib as mpl
 import numpy as np
 from PIL import Image, ImageDraw
 
-from tf_ssl.data.dense import maps
-from tf_ssl.data.dense.objects import PLAIN
-from tf_ssl.data.dense.turning import Size
+from tf_ssl.data.annotations import maps
+from tf_ssl.data.annotations.objects import PLAIN
+from tf_ssl.data.annotations.turning import Size
 
 _TAB20 = mpl.color_sequences["tab20"]
 _COLOURS = (255 * np.array([*_TAB20[::2], *_TAB20[1::2]])).round().astype(np.uint8)

@@ -1,10 +1,12 @@
 """Fills in the report's template. Everything in it is escaped."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import jinja2
 import numpy as np
+from markupsafe import Markup, escape
 
 from tf_ssl.report import figures, wording
 
@@ -17,6 +19,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters |= {
     "image": figures.image,
+    "with_code": lambda text: Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(text))),
     "with_interval": wording.with_interval,
     "count": "{:,}".format,
     "percent": "{:.0%}".format,

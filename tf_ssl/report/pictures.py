@@ -8,8 +8,8 @@ from PIL import Image
 from sklearn.manifold import TSNE
 from sklearn.preprocessing import normalize
 
-from tf_ssl.data.image_set import ImageSet
-from tf_ssl.evaluation import metrics, neighbours
+from tf_ssl.data.dataset import Dataset
+from tf_ssl.evaluation import metrics, probes
 
 Arrays = dict[str, np.ndarray]
 
@@ -22,7 +22,7 @@ class Embeddings:
     """Follows a sample of images from the encoder's start to its end."""
 
     def __init__(
-        self, encode: Callable[[ImageSet], np.ndarray], images: ImageSet, class_names: Sequence[str]
+        self, encode: Callable[[Dataset], np.ndarray], images: Dataset, class_names: Sequence[str]
     ) -> None:
         self._encode, self._class_names = encode, class_names
         self._images = images.sample(400 if images.store.side <= 128 else 150, seed=0)
@@ -35,7 +35,7 @@ class Embeddings:
         queries = np.random.default_rng(0).permutation(len(images))[:_ROWS]
 
         def nearest(features: np.ndarray) -> np.ndarray:
-            rows = neighbours.nearest(features, features[queries], _NEIGHBOURS + 1)[0]
+            rows = probes.nearest(features, features[queries], _NEIGHBOURS + 1)[0]
             others = [
                 row[row != query][: len(row) - 1] for row, query in zip(rows, queries, strict=True)
             ]
@@ -54,7 +54,7 @@ class Embeddings:
         }
 
 
-def views(images: ImageSet, layers: Sequence[Callable[[np.ndarray], Any]]) -> Arrays:
+def views(images: Dataset, layers: Sequence[Callable[[np.ndarray], Any]]) -> Arrays:
     originals = images.sample(_ROWS, seed=1).centres()
     drawn = [np.asarray(layers[i % len(layers)](originals)) for i in range(_VIEWS)]
     as_bytes = [each.round().clip(0, 255).astype(np.uint8) for each in drawn]
@@ -65,7 +65,7 @@ def views(images: ImageSet, layers: Sequence[Callable[[np.ndarray], Any]]) -> Ar
 
 
 def errors(
-    images: ImageSet, targets: np.ndarray, probabilities_qn: np.ndarray, class_names: Sequence[str]
+    images: Dataset, targets: np.ndarray, probabilities_qn: np.ndarray, class_names: Sequence[str]
 ) -> Arrays:
     """Returns the confusions of the most confused classes, and the most confident mistakes."""
     names, probabilities_qn = np.array(class_names), np.nan_to_num(probabilities_qn)
@@ -99,6 +99,7 @@ def errors(
 
 
 def _thumbnails(images: np.ndarray) -> np.ndarray:
-    if images.shape[1] <= _THUMBNAIL or not len(images):
+    size = (min(max(images.shape[1:3]), _THUMBNAIL),) * 2
+    if images.shape[1:3] == size or not len(images):
         return images
-    return np.array([Image.fromarray(image).resize((_THUMBNAIL,) * 2) for image in images])
+    return np.array([Image.fromarray(image).resize(size) for image in images])

@@ -1,1 +1,1 @@
-"""A run on disk: its settings, devices, records, checkpoints and exports."""
+"""A run on disk: its settings, its record of images and its models."""

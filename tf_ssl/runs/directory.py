@@ -1,7 +1,6 @@
 """The run directory and its JSON files."""
 
 import contextlib
-import hashlib
 import importlib.metadata
 import itertools
 import json
@@ -14,23 +13,17 @@ from typing import Any
 
 import filelock
 
-from tf_ssl import storage
-from tf_ssl.errors import UsageError
+from tf_ssl.core import storage
+from tf_ssl.core.errors import UsageError
+from tf_ssl.methods.table import TASKS
 from tf_ssl.runs.upgrades import FORMAT_VERSION, upgraded
 from tf_ssl.version import VERSION
 
-START_ENCODER, TRANSFERS = "start.keras", "transfers"
-# Digests of the images whose labels the encoder has been taught: in all, and before the run.
+ENCODER, START_ENCODER, TRANSFERS = "encoder.keras", "start.keras", "transfers"
+# Digests of the images whose labels the encoder has learned: in all, and before the run.
 TRAINED_ON, START_TRAINED_ON = "trained_on.npy", "start_trained_on.npy"
 
 _LEFT_BY_AN_EARLY_DEATH = (storage.LOCK, storage.SCRATCH_PREFIX)
-
-
-def default_path(method: str, data: str, flags: Mapping[str, Any]) -> Path:
-    """Returns a folder under runs/ that follows from the flags, so that they find it again."""
-    words = re.findall(r"\w+", Path(data.split(":")[-1]).name)
-    code = hashlib.sha256(json.dumps(flags, sort_keys=True).encode()).hexdigest()[:6]
-    return Path("runs", "-".join([method, *words, code]))
 
 
 def check_writable(path: Path) -> None:
@@ -38,7 +31,7 @@ def check_writable(path: Path) -> None:
     parent = next(each for each in (path, *path.absolute().parents) if each.exists())
     if not (parent.is_dir() and os.access(parent, os.R_OK | os.W_OK | os.X_OK)):
         raise UsageError(
-            f"{parent} is not a folder that can be written to. Choose another --run_dir."
+            f"{parent} is not a folder that can be written to. Choose another `run_dir`."
         )
     names = [each.name for each in path.glob("*")]
     if not all(name.startswith(_LEFT_BY_AN_EARLY_DEATH) for name in names) and not read_config(
@@ -46,7 +39,7 @@ def check_writable(path: Path) -> None:
     ):
         raise UsageError(
             f"{path} holds files that are no run, and they are never overwritten. Choose a new "
-            "--run_dir."
+            "`run_dir`."
         )
 
 
@@ -73,7 +66,15 @@ def read_config(path: Path) -> dict[str, Any] | None:
 
 def config_of_encoder(file: Path) -> dict[str, Any] | None:
     """Returns the settings of the run whose encoder `file` is, if it is one's."""
-    return read_config(file.parent) if file.name == "encoder.keras" else None
+    return read_config(file.parent) if file.name == ENCODER else None
+
+
+def refuse_transfer(path: Path, config: Mapping[str, Any]) -> None:
+    if config["method"] in TASKS:
+        raise UsageError(
+            f"{path} holds a {config['method']} model, which tf_ssl.predict and tf_ssl.export "
+            "take. Give the run that its encoder came from."
+        )
 
 
 def read_summary(path: Path) -> dict[str, Any] | None:
@@ -94,9 +95,7 @@ def write_config(
 def finish(path: Path, summary: Mapping[str, Any]) -> None:
     """Writes `summary.json`, which marks the run as finished, once the exports are on the disk."""
     for file in filter(Path.is_file, [*path.glob("*.*"), *path.glob("saved_model/**/*")]):
-        if not file.name.endswith(
-            storage.LOCK
-        ):  # on some file systems, closing it would lift the lock
+        if file.name != storage.LOCK:  # on some file systems, closing it would lift the lock
             storage.sync(file)
     write_json(path / "summary.json", summary)
 

@@ -1,165 +1,119 @@
 """Opens finished runs, and the classifiers that they hold. Loads without Keras."""
 
-import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, cast
 
-from tf_ssl.data.settings import DIGITS, TABLE, PixelRule
-from tf_ssl.errors import UsageError
-from tf_ssl.methods.table import TASKS
+from tf_ssl.core.errors import UsageError
+from tf_ssl.core.settings import Settings, setting
+from tf_ssl.data.spec import InputSpec
 from tf_ssl.runs import directory, upgrades
-from tf_ssl.settings import Settings, setting
+from tf_ssl.runs.config import DenseConfig, RunConfig, config_of
+from tf_ssl.serving.metadata import Metadata
 
-CARD = "classifier.json"
-INPUT_SETTINGS = ("image_size", "centre_crop", "padding", "decoded_side", *vars(PixelRule()))
+METADATA, MODEL = "classifier.json", "model.keras"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class ClassifierChoice(Settings):
     """Which classifier."""
 
     classifier: str | None = setting(
         "The name of a folder in the run's classifiers/, or own. The default is the latest that "
-        "tf_ssl.evaluate kept; only compare replaces a run's own, or an earlier winner.",
-        None,
+        "an evaluation kept; only compare replaces a run's own, or an earlier winner."
     )
     head: str | None = setting(
         "For SLA. The default is the one that did best on validation images.",
-        None, choices=("si", "ag", "sd"),
-    )  # fmt: skip
+        choices=("si", "ag", "sd"),
+    )
+
+
+class StoredClassifier(NamedTuple):
+    folder: Path
+    metadata: Metadata
+    input: InputSpec
+    is_default: bool
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        stored = directory.read_json(folder / METADATA)
+        spec = upgrades.upgraded(stored["input"], stored.get("format_version", 1))
+        names = [name for name in Metadata._fields if name != "padding"]
+        metadata = Metadata(**{name: stored[name] for name in names}, padding=spec["padding"])
+        return cls(folder, metadata, InputSpec.pick(spec), stored["is_default"])
+
+    def write(self) -> None:
+        """This file comes last, and marks the folder as whole."""
+        stored = self.metadata._asdict() | {"is_default": self.is_default}
+        stored["input"] = self.input.as_dict() | {"padding": stored.pop("padding")}
+        stored["format_version"] = upgrades.FORMAT_VERSION
+        directory.write_json(self.folder / METADATA, stored)
 
 
 class Run(NamedTuple):
     path: Path
-    config: dict[str, Any]
+    config: RunConfig
+    class_names: list[str]
     summary: dict[str, Any]
+
+    @classmethod
+    def open(cls, name: str | Path, or_transfer: bool = False) -> Self:
+        path = Path(name).expanduser()
+        stored, summary = directory.read_config(path), directory.read_summary(path)
+        if not (stored and summary):
+            raise UsageError(
+                f"{path} is not a finished run. Give `run_dir` a folder in which training has "
+                "ended; the same call or command resumes a run that was stopped."
+            )
+        if not or_transfer:
+            directory.refuse_transfer(path, stored)
+        return cls(path, config_of(stored), stored["class_names"], summary)
 
     @property
     def encoder_file(self) -> str:
-        return str(self.path / "encoder.keras")
+        return str(self.path / directory.ENCODER)
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.config.entry.family == "dense"
 
     @property
     def has_chosen_classifier(self) -> bool:
         """Whether it has one of its own, or the winner of a comparison."""
-        folders = self.classifier_folders()
-        return any(each == self.path or each.name.startswith("compare-") for each in folders)
+        return any(name == "own" or name.startswith("compare-") for name in self.classifiers())
 
-    def classifier_folders(self) -> list[Path]:
-        """Returns those that are whole, oldest first."""
-        folders = [self.path, *directory.in_order(self.path.glob("classifiers/*"))]
-        return [folder for folder in folders if (folder / CARD).exists()]
+    def classifiers(self) -> dict[str, Path]:
+        """Returns the folders of those that are whole, by name and oldest first."""
+        fitted = directory.in_order(self.path.glob("classifiers/*"))
+        folders = {"own": self.path} | {folder.name: folder for folder in fitted}
+        return {name: folder for name, folder in folders.items() if (folder / METADATA).exists()}
 
-
-class Card(NamedTuple):
-    """All that must be known to use a saved classifier."""
-
-    description: str
-    class_names: list[str]
-    is_multi_label: bool
-    head: str
-    calibration: dict[str, Any]  # by head: the temperature, and below what probability it is unsure
-    data: str  # that it was trained on
-    is_default: bool
-    input: dict[str, Any]  # INPUT_SETTINGS
-    format_version: int = upgrades.FORMAT_VERSION
-
-    @property
-    def temperature(self) -> float:
-        return self.calibration[self.head][0]
-
-    @property
-    def unsure_below(self) -> float:
-        return self.calibration[self.head][1]
-
-
-class Kept(NamedTuple):
-    folder: Path
-    card: Card
-
-    @property
-    def trained_on_file(self) -> Path:
-        return self.folder / directory.TRAINED_ON
-
-
-def open_run(name: str | Path, or_transfer: bool = False) -> Run:
-    path = Path(name).expanduser()
-    config, summary = directory.read_config(path), directory.read_summary(path)
-    if not (config and summary):
-        raise UsageError(
-            f"{path} is not a finished run. Give --run_dir a folder that tf_ssl.train has "
-            "completed; the same train command resumes one that was stopped."
-        )
-    if not or_transfer:
-        refuse_transfer(path, config)
-    return Run(path, config, summary)
-
-
-def open_transfer(name: str) -> Run | None:
-    """Returns the transfer in that folder; or, of a run without a classifier, its only one."""
-    run = open_run(name, or_transfer=True)
-    if run.config["method"] in TASKS:
-        return run
-    if run.classifier_folders():
-        return None
-    ends = sorted(run.path.glob(f"{directory.TRANSFERS}/*/summary.json"))
-    runs = [open_run(each.parent, or_transfer=True) for each in ends]
-    if len(runs := [each for each in runs if not each.config["random_start"]]) > 1:
-        listed = "".join(f"\n  {each.path}" for each in runs)
-        raise UsageError(f"{run.path} has several transfers. Give one as --run_dir:{listed}")
-    return runs[0] if runs else None
-
-
-def refuse_transfer(path: Path, config: Mapping[str, Any]) -> None:
-    if config["method"] in TASKS:
-        raise UsageError(
-            f"{path} holds a {config['method']} model, which tf_ssl.predict and tf_ssl.export "
-            "take. Give the run that its encoder came from."
-        )
-
-
-def open_classifier(run: Run, choice: ClassifierChoice) -> Kept:
-    kept = {
-        "own" if folder == run.path else folder.name: Kept(folder, _read_card(folder))
-        for folder in run.classifier_folders()
-    }
-    if not kept:
-        raise UsageError(
-            f"{run.path} is a {run.config['method']} run, which has no classifier. Fit one: "
-            "tf_ssl.evaluate --protocol=compare --data=LABELLED_FOLDER, with this --run_dir. "
-            "Or give a few examples of each class as --support."
-        )
-    defaults = [name for name in kept if kept[name].card.is_default] or list(kept)
-    name = choice.classifier or defaults[-1]
-    if name not in kept:
-        raise UsageError(f"{run.path} has no classifier {name!r}. Choose from {', '.join(kept)}.")
-    folder, card = kept[name]
-    if choice.head and choice.head not in card.calibration:
-        raise UsageError(
-            f"In {run.path}, {card.description} has no {choice.head} head. Leave out --head."
-        )
-    return Kept(folder, card._replace(head=choice.head or card.head))
-
-
-def open_ensemble(names: list[str], choice: ClassifierChoice) -> list[Kept]:
-    first, *others = members = [open_classifier(open_run(name), choice) for name in names]
-    for other in others:
-        if other.card.class_names != first.card.class_names:
+    def classifier(self, name: str | None = None, head: str | None = None) -> StoredClassifier:
+        kept = {name: StoredClassifier.read(folder) for name, folder in self.classifiers().items()}
+        if not kept:
             raise UsageError(
-                f"{other.folder} and {first.folder} have different classes. An ensemble needs runs "
-                "that were trained on the same ones."
+                f"{self.path} is a {self.config.method} run, which has no classifier. Fit one with "
+                "tf_ssl.evaluate and `protocol=compare`, or give a few examples of each class as "
+                "`support`."
             )
-    return members
+        name = name or ([each for each in kept if kept[each].is_default] or list(kept))[-1]
+        if name not in kept:
+            raise UsageError(
+                f"{self.path} has no classifier {name!r}. Choose from {', '.join(kept)}."
+            )
+        metadata = kept[name].metadata
+        if head and head not in metadata.calibration:
+            raise UsageError(
+                f"In {self.path}, {metadata.description} has no {head} head. Leave out `head`."
+            )
+        return kept[name]._replace(metadata=metadata._replace(head=head or metadata.head))
 
-
-def lasting_name(source: str) -> str:
-    """Returns a name by which a source is found from any working directory."""
-    file = table[1] if (table := TABLE.fullmatch(source)) else source
-    is_catalog = source.startswith((DIGITS, "tfds:"))
-    return source if is_catalog else f"{Path(file).expanduser().absolute()}{source[len(file) :]}"
-
-
-def _read_card(folder: Path) -> Card:
-    card = Card(**{"format_version": 1} | directory.read_json(folder / CARD))
-    pairs = {name: tuple(value) for name, value in card.input.items() if isinstance(value, list)}
-    return card._replace(input=upgrades.upgraded(card.input | pairs, card.format_version))
+    def or_its_transfer(self) -> "Run":
+        """A run without a classifier predicts by its transfer, if it has just one."""
+        ends = sorted(self.path.glob(f"{directory.TRANSFERS}/*/summary.json"))
+        runs = [] if self.classifiers() else [Run.open(end.parent, True) for end in ends]
+        if (
+            len(runs := [each for each in runs if not cast(DenseConfig, each.config).random_start])
+            > 1
+        ):
+            listed = "".join(f"\n  {each.path}" for each in runs)
+            raise UsageError(f"{self.path} has several transfers. Give one as `run_dir`:{listed}")
+        return runs[0] if runs else self

@@ -1,90 +1,93 @@
-"""What a user asked for: a new run, or more of one that exists. Loads without TensorFlow."""
+"""What a user asked for: a new run, or more of one that exists. Loads without Keras."""
 
+import hashlib
+import json
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf_ssl.data.settings import FULL_RANGES, TABLE
-from tf_ssl.errors import UsageError
+from tf_ssl.core.errors import UsageError
+from tf_ssl.core.settings import as_flags, plain
+from tf_ssl.data.sources import lasting_name
+from tf_ssl.data.spec import FULL_RANGES, TABLE
 from tf_ssl.methods.table import TASKS
 from tf_ssl.networks import catalog
-from tf_ssl.runs import commands, directory, settings
-from tf_ssl.runs.finished import lasting_name, refuse_transfer
-from tf_ssl.runs.settings import RunSettings
+from tf_ssl.runs import config as configs
+from tf_ssl.runs import directory
+from tf_ssl.runs.config import RUNTIME, SOURCES, DataSettings
 
-# They say where and how a run is carried out, so they can change while it stays the same run.
-CIRCUMSTANCES = ("run_dir", "devices", "checkpoint_seconds", "cache_dir", "cache_gb")
-# These may move; what they hold is compared instead.
-SOURCES = ("data", "labeled")
-_SET_BY_AN_ENCODER = ("encoder", "image_size", "view_size", "normalization")
+NAMES_IN_A_TRANSFER = {"method": "task", "run_dir": "output"}
+_FRAMING = ("framing", "decoded_side")
+_SET_BY_AN_ENCODER = ("encoder", "image_size", "image_width", "view_size", "normalization")
 
 
 class Request(NamedTuple):
-    given: dict[str, Any]  # the flags
+    given: dict[str, Any]  # by the user, in this call
     run_dir: Path
-    config: dict[str, Any] | None  # if the run exists
+    stored: dict[str, Any] | None  # config.json, if the run exists
 
     @property
-    def values(self) -> dict[str, Any]:
-        """The settings that are fixed so far: all of them, if the run exists."""
-        if self.config is None:
-            return with_encoder_file(self.given)
-        names = settings.names_read_by(self.config["method"]) - set(CIRCUMSTANCES)
-        stored = settings.declared_defaults(self.config["method"]) | self.config
-        values = {name: stored[name] for name in (*names, "decoded_side", "pixel_rule")}
-        values |= {
-            k: v for k, v in self.given.items() if k in (*CIRCUMSTANCES, *SOURCES, "group_by")
-        }
+    def config(self) -> Any:
+        """A `RunConfig` of the settings that are fixed so far: all of them, if the run exists."""
+        if self.stored is None:
+            return configs.config_of(with_encoder_file(self.given) | {"run_dir": self.run_dir})
+        values = {name: value for name, value in self.stored.items() if name not in RUNTIME}
+        values |= {k: v for k, v in self.given.items() if k in (*RUNTIME, *SOURCES, "group_by")}
         if (start := self.run_dir / directory.START_ENCODER).exists():
-            values["encoder"] = str(start)
-        return {name: value for name, value in values.items() if value is not None}
+            values["encoder"] = start
+        return configs.config_of(values | {"run_dir": self.run_dir})
 
     def refusal(self, difference: str) -> UsageError:
-        """Says that the run cannot go on as asked, and gives the command that can."""
-        earlier = self.config["requested"] if self.config else {}
+        """Says that the run cannot be resumed as asked, and gives the command that can go on."""
+        earlier = self.stored["requested"] if self.stored else {}
         refused = (
-            f"{self.run_dir} holds a run, and {difference}. Undo that, or choose a new --run_dir."
+            f"{self.run_dir} holds a run, and {difference}. Undo that, or choose a new `run_dir`."
         )
         if earlier.get("method") in TASKS:
             return UsageError(refused)
-        flags = settings.without_overridden(earlier | self.given, typed=self.given)
-        flags = {name: value for name, value in flags.items() if name not in _SET_BY_AN_ENCODER}
-        flags |= {"encoder": self.run_dir, "run_dir": f"{self.run_dir.resolve()}-more"}
+        values = configs.without_overridden(earlier | self.given, typed=self.given)
+        values = {name: value for name, value in values.items() if name not in _SET_BY_AN_ENCODER}
+        values |= {"encoder": self.run_dir, "run_dir": f"{self.run_dir.resolve()}-more"}
         return UsageError(
             f"{refused} For more images or more training, start a new run from this one's "
-            f"encoder:\n  {commands.to_start(flags)}"
+            f"encoder:\n  {command_for(values)}"
         )
 
 
-def default_path(given: Mapping[str, Any]) -> Path:
-    lasting = {name: value for name, value in given.items() if name not in CIRCUMSTANCES}
-    flags = {"method": RunSettings.method, "data": RunSettings.data} | absolute(lasting)
-    return directory.default_path(flags["method"], flags["data"], flags)
-
-
 def make(given: Mapping[str, Any]) -> Request:
-    """Refuses what is wrong with the flags, or differs from the run that they lead to."""
+    """Refuses what is wrong with the settings, or differs from the run that they lead to."""
+    given = {name: plain(value) for name, value in given.items() if value is not None}
     run_dir = Path(given["run_dir"]).expanduser() if "run_dir" in given else default_path(given)
-    request = Request(dict(given), run_dir, directory.read_config(run_dir))
-    if request.config is None:
-        settings.check_request({name: request.values[name] for name in given})
-        _check_encoder(request.values.get("encoder", ""))
+    request = Request(dict(given), run_dir, stored := directory.read_config(run_dir))
+    if stored is None:
+        resolved = with_encoder_file(given)
+        configs.check_given({name: resolved[name] for name in given})
+        _check_encoder(resolved.get("encoder", ""))
         return request
 
-    settings.check_request({name: given[name] for name in CIRCUMSTANCES if name in given})
-    config, requested = request.config, request.config["requested"]
+    configs.check_given({name: given[name] for name in RUNTIME if name in given})
     changes = [
-        f"{_as_flag(name, value)} differs from its {_as_flag(name, config.get(name))}"
+        f"{_text(name, value)} differs from its {_text(name, stored.get(name))}"
         for name, value in given.items()
-        if value not in (config.get(name), requested.get(name))
-        and name not in CIRCUMSTANCES
-        and not (name in SOURCES and config.get(name))
-        and not (name == "group_by" and _may_replace(value, config[name]))
+        if value not in (stored.get(name), stored["requested"].get(name))
+        and name not in RUNTIME
+        and not (name in SOURCES and stored.get(name))
+        and not (name == "group_by" and _may_replace(value, stored[name]))
     ]
     if changes:
         raise request.refusal(", and ".join(changes))
     return request
+
+
+def default_path(given: Mapping[str, Any]) -> Path:
+    """Returns a folder under runs/ that follows from the settings, so that they find it again."""
+    lasting = {name: value for name, value in given.items() if name not in RUNTIME}
+    values = {"method": DataSettings.method, "data": DataSettings.data} | absolute(lasting)
+    words = re.findall(r"\w+", Path(values["data"].split(":")[-1]).name)
+    code = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:6]
+    return Path("runs", "-".join([values["method"], *words, code]))
 
 
 def absolute(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,37 +98,48 @@ def absolute(values: Mapping[str, Any]) -> dict[str, Any]:
     return {**values, **named}
 
 
+def command_for(values: Mapping[str, Any]) -> str:
+    """Returns the command line that starts a run with these settings."""
+    if values.get("method") not in TASKS:
+        return shlex.join(["python", "-m", "tf_ssl.train", *as_flags(values)])
+    renamed = {NAMES_IN_A_TRANSFER.get(name, name): value for name, value in values.items()}
+    return shlex.join(["python", "-m", "tf_ssl.transfer", *as_flags(renamed)])
+
+
+def with_encoder_file(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns a run given as the encoder into the file in it, and takes over how it reads images."""
+    encoder = given.get("encoder", "")
+    spec, path = catalog.find(encoder), Path(encoder).expanduser()
+    if not encoder or (spec.weights != "file" if spec else not path.is_dir()):
+        return dict(given)
+    if (path / "model.safetensors").is_file():
+        return {**given, "encoder": catalog.HUB_PREFIX + encoder}
+    path = path / directory.ENCODER if path.is_dir() else path
+    stored = directory.config_of_encoder(path) or {}
+    taken = {k: stored[k] for k, full in FULL_RANGES.items() if stored.get(k) not in (None, full)}
+    asked = given.get("framing", "crop" if "centre_crop" in given else stored.get("framing"))
+    if asked == stored.get("framing") and (path.parent / directory.TRAINED_ON).exists():
+        # In another framing, the images that it was trained on would not be recognised.
+        taken |= {name: stored[name] for name in _FRAMING if name in stored}
+    return {**taken, **given, "encoder": str(path)}
+
+
+def _check_encoder(encoder: str) -> None:
+    path = Path(encoder)
+    if stored := directory.config_of_encoder(path):
+        directory.refuse_transfer(path.parent, stored)
+    elif encoder.endswith(".keras") and not path.is_file():
+        raise UsageError(
+            f"{encoder} does not exist. Give `encoder` a run, a .keras file or a name."
+        )
+    elif encoder:
+        catalog.spec_of(encoder)
+
+
 def _may_replace(group_by: str, earlier: str) -> bool:
     """A table can move, and a guess can be turned off. The held-out images must stay the same."""
     return all(map(TABLE.fullmatch, (group_by, earlier))) or (earlier, group_by) == ("auto", "none")
 
 
-def _as_flag(name: str, value: Any) -> str:
-    return f"having no --{name}" if value is None else commands.as_flags({name: value})[0]
-
-
-def with_encoder_file(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Turns a run given as the encoder into the file in it, and takes over its pixel ranges."""
-    encoder = given.get("encoder", "")
-    is_name = re.fullmatch(r"(resnet|wrn|conv)[\dx_]+", encoder)
-    if not encoder or is_name or catalog.is_published(encoder):
-        return dict(given)
-    path = Path(encoder).expanduser()
-    if (path / "model.safetensors").is_file():
-        return {**given, "encoder": catalog.HUB_PREFIX + encoder}
-    path = path / "encoder.keras" if path.is_dir() else path
-    config = directory.config_of_encoder(path) or {}
-    fitted = {k: config[k] for k, full in FULL_RANGES.items() if config.get(k) not in (None, full)}
-    if config and (path.parent / directory.TRAINED_ON).exists():
-        fitted["decoded_side"] = config["decoded_side"]  # or its images would not be recognised
-    return {**fitted, **given, "encoder": str(path)}
-
-
-def _check_encoder(encoder: str) -> None:
-    path = Path(encoder)
-    if config := directory.config_of_encoder(path):
-        refuse_transfer(path.parent, config)
-    elif encoder.endswith(".keras") and not path.is_file():
-        raise UsageError(
-            f"{encoder} does not exist. Give --encoder a run, a .keras file or a name."
-        )
+def _text(name: str, value: Any) -> str:
+    return f"having no `{name}`" if value is None else f"`{as_flags({name: value})[0][2:]}`"

@@ -7,7 +7,10 @@ FORMAT_VERSION = 2
 
 # For each format version, the settings that came with it, and the value of each that gives what
 # earlier runs did. That is often not today's default.
-_ADDED: dict[int, dict[str, Any]] = {2: {"pixel_rule": 1}}
+_ADDED: dict[int, dict[str, Any]] = {
+    2: {"pixel_rule": 1, "framing": "crop", "image_width": None, "channels": 3}
+    | {"freeze_batch_norm": False, "shortest_warmup": 20},
+}
 
 
 def upgraded(settings: Mapping[str, Any], format_version: int) -> dict[str, Any]:

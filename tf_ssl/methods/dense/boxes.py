@@ -14,7 +14,7 @@ from keras import ops
 from keras.utils import bounding_boxes
 
 from tf_ssl.augment.spatial import linear_weights, positions
-from tf_ssl.data.dense.targets import IGNORED
+from tf_ssl.data.annotations.kind import IGNORED
 
 _FORMAT = "xyxy"
 _MOST_GROWTH = math.log(1000 / 16)  # keeps a new network's boxes finite

@@ -8,17 +8,16 @@ from keras import ops
 
 from tf_ssl.augment.windows import Window
 from tf_ssl.losses import reverse_huber
-from tf_ssl.methods.dense.task import Task
+from tf_ssl.methods.dense.base import DenseMethod
 from tf_ssl.networks.dense_heads import up_projections, upsampled
 
 
 @keras.saving.register_keras_serializable("tf_ssl")
-class Depth(Task):
+class Depth(DenseMethod):
     """Its targets are metres, [B, H, W], with 0 for pixels that have no reading.
 
     Args:
-        typical_depth: The unit of the head, which starts out predicting it everywhere. `Task`
-            describes the others.
+        typical_depth: The unit of the head, which starts out predicting it everywhere.
     """
 
     def __init__(self, encoder: keras.Model, typical_depth: float, **kwargs: Any) -> None:

@@ -12,13 +12,13 @@ from keras import KerasTensor as Tensor
 from keras import layers, ops
 
 from tf_ssl.augment.windows import Window
-from tf_ssl.data.dense.targets import IGNORED
+from tf_ssl.data.annotations.kind import IGNORED
 from tf_ssl.losses import smooth_l1
 from tf_ssl.methods.dense import boxes
-from tf_ssl.methods.dense.task import Task
+from tf_ssl.methods.dense.base import DenseMethod
 from tf_ssl.methods.table import DetectionSettings
 from tf_ssl.networks import dense_heads
-from tf_ssl.networks.backbone import maps_by_stride
+from tf_ssl.networks.feature_maps import maps_by_stride
 
 STRIDE = 16
 _ANCHORS_SAMPLED, _REGIONS, _OBJECT_REGIONS = 256, 128, 32  # for each image, in training
@@ -28,7 +28,7 @@ _LEAST_VISIBLE, _LEAST_SCORE = 0.3, 0.05
 
 
 @keras.saving.register_keras_serializable("tf_ssl")
-class Detection(Task):
+class Detection(DenseMethod):
     """Its targets are (left, top, right, bottom, class), [B, N, 5]: see `data.dense.targets`.
 
     Args:
@@ -36,7 +36,7 @@ class Detection(Task):
         anchors: Width and height of each, in one flat list.
         box_head: "light", or "conv5" for the encoder's last stage.
         nms: The IoU above which the weaker of two boxes of a class is dropped.
-        most_boxes: That an image can get. `Task` describes the others.
+        most_boxes: That an image can get. `DenseMethod` describes the others.
     """
 
     def __init__(

@@ -9,8 +9,8 @@ from keras import KerasTensor as Tensor
 from keras import ops
 
 from tf_ssl.augment.windows import Window
-from tf_ssl.data.dense.targets import NO_CLASS
-from tf_ssl.methods.dense.task import Task
+from tf_ssl.data.annotations.kind import NO_CLASS
+from tf_ssl.methods.dense.base import DenseMethod
 from tf_ssl.methods.table import SegmentationSettings
 from tf_ssl.networks.dense_heads import fcn, upsampled
 
@@ -19,13 +19,13 @@ _LONGEST_SIDE_OF_LOGITS = 2048  # beyond it they would take gigabytes, so the ma
 
 
 @keras.saving.register_keras_serializable("tf_ssl")
-class Segmentation(Task):
+class Segmentation(DenseMethod):
     """Its targets are class indices, [B, H, W], with -1 for pixels that do not count.
 
     Args:
         mask_values: What a predicted mask holds for each class.
         pixel_shares: Each class's share of the training pixels.
-        favour_rare: The power of that share which divides the loss. `Task` describes the others.
+        favour_rare: The power of that share which divides the loss.
     """
 
     def __init__(

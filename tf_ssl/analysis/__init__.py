@@ -1,0 +1,1 @@
+"""Questions about a collection of images that its embeddings answer."""

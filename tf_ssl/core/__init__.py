@@ -1,0 +1,1 @@
+"""What every other part uses: settings, errors, messages, time and files."""

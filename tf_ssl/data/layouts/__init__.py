@@ -1,0 +1,1 @@
+"""Finds images, labels and splits in folders, archives, tables and catalogs."""

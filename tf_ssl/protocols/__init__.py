@@ -1,1 +1,0 @@
-"""Ways to turn an encoder and some labels into a scored classifier."""

@@ -1,1 +1,0 @@
-"""Runs that carry an encoder to segmentation, detection or depth."""

@@ -1,0 +1,1 @@
+"""Fitted models: prediction, the export formats and their verification."""

@@ -1,0 +1,56 @@
+"""Writes SavedModels that take pixels of any size, or encoded files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_ssl.data import in_graph
+from tf_ssl.data.spec import InputSpec
+
+Outputs = dict[str, tf.Tensor]
+IMAGES = tf.TensorSpec((None, None, None, 3), tf.uint8, "images")
+FILES = tf.TensorSpec((None,), tf.string, "encoded")
+
+
+def write(network: keras.Model, spec: InputSpec, class_names: Sequence[str], path: Path) -> None:
+    """`network` is that of a `Predictor`."""
+
+    def outputs(pixels: tf.Tensor) -> Outputs:
+        found = {k: tf.cast(v, tf.float32) for k, v in network(pixels).items() if k != "logits"}
+        if class_names:
+            found["label"] = named(tf.argmax(found["probabilities"], axis=1), class_names)
+        return found
+
+    def serving_default(images: tf.Tensor) -> Outputs:
+        return outputs(in_graph.framed(images, spec))
+
+    def from_bytes(encoded: tf.Tensor) -> Outputs:
+        def read(file: tf.Tensor) -> tf.Tensor:
+            return in_graph.framed(in_graph.decode(file, spec)[None], spec)[0]
+
+        return outputs(tf.map_fn(read, encoded, fn_output_signature=tf.TensorSpec(spec.shape)))
+
+    def serve(pixels: tf.Tensor) -> tf.Tensor:
+        """What Keras's own export offers, and its TFSMLayer looks for."""
+        return outputs(pixels)["probabilities" if class_names else "embedding"]
+
+    pixels = tf.TensorSpec((None, *spec.shape), tf.float32, "pixels")
+    save(network, [(serving_default, IMAGES), (from_bytes, FILES), (serve, pixels)], path)
+
+
+def named(classes: tf.Tensor, class_names: Sequence[str]) -> tf.Tensor:
+    # A folder's name need not be valid UTF-8.
+    return tf.gather([name.encode(errors="surrogateescape") for name in class_names], classes)
+
+
+def save(model: keras.Model, endpoints: list[tuple[Any, tf.TensorSpec]], path: Path) -> None:
+    """Each endpoint is a function, by its own name, and its one argument."""
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    for function, argument in endpoints:
+        traced = tf.function(function, input_signature=[argument], autograph=False)
+        archive.add_endpoint(function.__name__, traced, [argument])
+    archive.write_out(str(path), verbose=False)

@@ -1,0 +1,133 @@
+"""Chooses the settings that the user left open, from the data and the hardware."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from tf_ssl.augment.settings import LARGEST_SIDE_WITHOUT_BLUR, NO_COLOR_CHANGES, WHOLE_IMAGE
+from tf_ssl.core.errors import UsageError
+from tf_ssl.data.spec import DIGITS
+from tf_ssl.networks import catalog, pretrained
+from tf_ssl.runs.config import DenseConfig, FewShotConfig, PretrainingConfig, RunConfig
+
+C = TypeVar("C", bound=RunConfig)
+
+
+class Rates(NamedTuple):
+    learning_rate: float  # at a batch of 256
+    batch_exponent: float  # the rate grows with this power of the batch size
+    weight_decay: float
+
+
+_PRETRAINING_RATES = {
+    "lars": Rates(4.0, 1.0, 1e-5),
+    "sgd": Rates(0.06, 1.0, 5e-4),
+    "adamw": Rates(4e-3, 0.5, 0.05),
+}
+# The SLA paper's SGD, at every batch size.
+_CLASSIFIER_RATES = _PRETRAINING_RATES | {"sgd": Rates(0.1, 0.0, 1e-4)}
+_DENSE_RATES = _PRETRAINING_RATES | {"sgd": Rates(0.16, 0.5, 1e-4), "adamw": Rates(8e-3, 0.5, 0.01)}
+_ZOOMS = {"segmentation": (0.8, 1.4), "detection": (0.8, 1.25), "depth": (1.0, 1.0)}
+# A mirrored digit is another sign, and a small part of one is any digit.
+_FOR_DIGITS = {"flip": 0.0, "crop_area": 0.5, "solarize": 0.0}
+_LARGE_SET = 100_000
+
+
+def with_encoder(config: C, side: int, count: int, on_gpu: bool) -> C:
+    """Chooses a network for `count` images whose shorter side is about `side`."""
+    is_large = count >= _LARGE_SET and side > catalog.LARGEST_SIDE_FOR_SMALL_STEM
+    usual = ("resnet50" if is_large else "resnet18") if on_gpu else "resnet8"
+    if isinstance(config, FewShotConfig):
+        usual = "resnet12" if on_gpu else "conv4"
+    return config.with_defaults(encoder=usual)
+
+
+def image_size(encoder: str, side: int, on_gpu: bool) -> int:
+    if (spec := catalog.spec_of(encoder)).weights == "published":
+        # Enlarged further, small images cost a CPU much more and gain little.
+        trained = pretrained.trained_size(encoder)
+        return trained if on_gpu else min(max(side, 96), trained)
+    return min(max(side, 16), spec.usual_sides[on_gpu])
+
+
+def decoded_side(image_size: int, side: int) -> int:
+    """Returns the side to decode to: above `image_size` if the files allow, so crops stay sharp."""
+    return max(image_size, min(side, 2 * image_size, image_size + 32))
+
+
+def batch_size(config: RunConfig, count: int, on_gpu: bool, replicas: int) -> int:
+    """Returns a batch that the replicas share evenly, and no larger than the `count` images."""
+    parts, asked = config.accumulate, config.batch_size
+    unit, fewest = replicas * parts, max(replicas, 2) * parts
+    if asked and (asked % unit or asked < fewest):
+        ways = [f"by {replicas} devices"] * (replicas > 1) + [f"in {parts} parts"] * (parts > 1)
+        raise UsageError(
+            f"`batch_size={asked}` cannot be shared evenly {' and '.join(ways)}. "
+            f"Choose a multiple of {unit}, from {fewest} up."
+        )
+    if count < fewest:
+        raise UsageError(
+            f"Training needs at least {fewest} images, and {count} are left after "
+            "holding some out for scoring. Add images."
+        )
+    if on_gpu:
+        suited = min(replicas * (256 if config.image_size <= 128 else 64), max(count // 8, 32))
+    else:
+        suited = min(128 if config.image_size <= 64 else 32, max(count // 8, 32))
+    if (size := min(asked or suited * parts, count)) != asked:
+        # A round size suits other numbers of devices too.
+        unit = math.lcm(replicas, 8 if size >= 8 * unit else 2 if size >= 2 * unit else 1) * parts
+    return max(size // unit * unit, fewest)
+
+
+def pretraining(config: PretrainingConfig, on_gpu: bool, is_pretrained: bool) -> PretrainingConfig:
+    """Chooses the views, heads and optimizer that suit the network and the batch."""
+    size, is_small_net = config.image_size, config.encoder_spec.is_small
+    chosen: dict[str, Any] = {"view_size": size, "warmup": 0.05, "freeze_batch_norm": is_pretrained}
+    chosen |= config.method_settings.views(config.view_size or size)
+    if is_pretrained:  # continued pretraining must keep what the encoder has learned
+        chosen |= {"encoder_rate": 0.1, "head_warmup": 0.1}
+        chosen |= {"crop_area": 0.3, "brightness": 0.2, "solarize": 0.0}
+    if is_small_net and not on_gpu:
+        # Runs on a CPU are short: smaller views, larger crops and a lower EMA decay learn sooner.
+        view_size = max(min(size, 16), size * 2 // 3 // 4 * 4)
+        chosen |= {"view_size": view_size, "crop_area": 0.2, "target_decay": 0.95}
+        # A small network settles for matching colours unless the views make that hard.
+        chosen |= {"gray": 0.35, "saturation": 0.4, "solarize": 0.0}
+    if is_small_net or not on_gpu:
+        chosen |= {"hidden_size": 512, "projection_size": 128}
+    if config.data == DIGITS:
+        chosen |= _FOR_DIGITS | {"view_size": size}
+    if (config.view_size or chosen["view_size"]) <= LARGEST_SIDE_WITHOUT_BLUR:
+        chosen["blur"] = 0.0
+    return _with_optimizer(config.with_defaults(**chosen), _PRETRAINING_RATES)
+
+
+def classification(config: C, is_pretrained: bool, warmup: float = 0.0) -> C:
+    """Chooses the SLA paper's recipe for images of this size."""
+    chosen: dict[str, Any] = {"warmup": warmup, "padding": 0} | NO_COLOR_CHANGES
+    if config.image_size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM:
+        chosen |= WHOLE_IMAGE | {"padding": config.image_size // 8}
+    if config.data == DIGITS:
+        chosen["flip"] = 0.0
+    # Fine-tuning takes a lower rate, to keep what the encoder has learned.
+    return _with_optimizer(config.with_defaults(**chosen), _CLASSIFIER_RATES, 1 + 4 * is_pretrained)
+
+
+def dense(config: DenseConfig) -> DenseConfig:
+    """Chooses one recipe for any encoder, so that encoders can be compared."""
+    config = config.with_defaults(warmup=0.03, zoom=_ZOOMS[config.method])
+    return _with_optimizer(config, _DENSE_RATES)
+
+
+def length(config: RunConfig, steps_per_epoch: int, on_gpu: bool) -> tuple[int, float]:
+    """Returns the steps that a run of no stated length wants, and the minutes it may take."""
+    steps = max(200 * steps_per_epoch, 3000)
+    return steps, 1.75 if config.data == DIGITS else 8 * 60 if on_gpu else 20
+
+
+def _with_optimizer(config: C, by_optimizer: Mapping[str, Rates], divisor: int = 1) -> C:
+    config = config.with_defaults(**config.entry.recipe)
+    rates = by_optimizer[config.optimizer]
+    rate = rates.learning_rate / divisor * (config.batch_size / 256) ** rates.batch_exponent
+    return config.with_defaults(learning_rate=float(f"{rate:.3g}"), weight_decay=rates.weight_decay)

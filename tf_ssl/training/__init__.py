@@ -1,0 +1,1 @@
+"""What `fit` needs: the step, replicas, data feeding, checkpoints and fast kernels."""

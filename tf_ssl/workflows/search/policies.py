@@ -1,0 +1,60 @@
+"""The augmentation policies that a search can try, as values of `ViewSettings`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+
+from tf_ssl.augment.settings import ViewSettings
+
+Policy = dict[str, Any]
+
+# Coarse steps: short runs cannot tell finer ones apart.
+SPACE: dict[str, BaseDistribution] = {
+    "crop_area": FloatDistribution(0.1, 0.9, step=0.1),
+    "flip": CategoricalDistribution([0.0, 0.5]),
+    "turn": CategoricalDistribution([0.0, 1.0]),
+    "brightness": FloatDistribution(0.0, 0.6, step=0.2),
+    "contrast": FloatDistribution(0.0, 0.6, step=0.2),
+    "saturation": FloatDistribution(0.0, 0.6, step=0.2),
+    "hue": FloatDistribution(0.0, 0.15, step=0.05),
+    "gray": FloatDistribution(0.0, 0.4, step=0.2),
+    "blur": CategoricalDistribution([0.0, 0.5]),
+    "solarize": CategoricalDistribution([0.0, 0.2]),
+}
+
+_PHOTOS = {"crop_area": 0.2, "flip": 0.5, "turn": 0.0, "brightness": 0.4, "contrast": 0.4}
+_PHOTOS |= {"saturation": 0.4, "hue": 0.1, "gray": 0.4, "blur": 0.0, "solarize": 0.0}
+_KEEPS_COLOUR = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.0, "hue": 0.0, "gray": 0.0}
+# Tried first, after the default: a short search would not come upon them by chance.
+STARTS = [
+    _PHOTOS | _KEEPS_COLOUR | {"crop_area": 0.5, "turn": 1.0},  # cells, and views from above
+    _PHOTOS | _KEEPS_COLOUR | {"crop_area": 0.7, "flip": 0.0},  # signs and scans
+    _PHOTOS | {"crop_area": 0.3, "turn": 1.0},  # textures
+    _PHOTOS,
+]
+
+
+def searched(views: ViewSettings) -> Policy:
+    """Returns those of a run's settings that the search is about."""
+    unread = () if np.any(views.jitter) else ("brightness", "contrast", "saturation", "hue")
+    return {name: getattr(views, name) for name in SPACE if name not in unread}
+
+
+def nearest_parameters(policy: Policy) -> dict[str, float]:
+    """Returns the point of the space that stands for `policy`, for the search to learn from."""
+
+    def nearest(axis: Any, value: float) -> float:
+        is_list = isinstance(axis, CategoricalDistribution)
+        points = axis.choices if is_list else np.arange(axis.low, axis.high + 1e-9, axis.step)
+        return round(float(min(points, key=lambda point: abs(point - value))), 2)
+
+    return {name: nearest(SPACE[name], np.max(value)) for name, value in policy.items()}
+
+
+def from_parameters(parameters: Mapping[str, float]) -> Policy:
+    policy: Policy = {name: round(value, 2) for name, value in parameters.items()}
+    if policy.get("solarize"):
+        policy["solarize"] = (0.0, policy["solarize"])  # the second view alone, as in the paper
+    return policy
