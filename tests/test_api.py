@@ -82,6 +82,9 @@ def test_bad_images_are_an_ordinary_exception(model, images, message):
     ("settings", "message"),
     [
         ({"minutes": "five"}, "`minutes` takes no text"),
+        ({"method": "byol", "steps": 2.5}, "`steps` must be a whole number"),
+        ({"method": "byol", "channels": 1}, "no setting 'channels'"),
+        ({"method": "depth"}, "needs an `encoder`"),
         ({"epoch": 3}, "no setting 'epoch'"),
         ({"method": "byol", "cutout": 3}, "does not use `cutout`"),
         ({"method": "dino"}, "`method` must be one of"),
@@ -213,3 +216,16 @@ def test_fine_tuning_resumes_exactly_and_on_two_replicas_agrees(
     assert "Resuming a candidate from step 3" in caplog.text
     assert not list(byol_run.glob("finetuning-*"))
     assert_all_close(finetune(devices="cpu:2"), whole, atol=1e-3)
+
+
+@pytest.mark.parametrize("other", [{"framing": "crop"}, {"centre_crop": 0.9}])
+def test_no_other_framing_hides_the_images_that_were_trained_on(model, colours, tmp_path, other):
+    with pytest.raises(tf_ssl.UsageError, match="`framing=stretch`"):
+        tf_ssl.fit(colours, run_dir=tmp_path, method="byol", encoder=model.folder, **other)
+
+
+def test_a_model_that_overflows_is_not_exported(model, tmp_path):
+    broken = tf_ssl.load(model.folder)
+    broken.network.set_weights([each * np.nan for each in broken.network.get_weights()])
+    with pytest.raises(tf_ssl.UsageError, match="not kept"):
+        broken.export(tmp_path / "saved")

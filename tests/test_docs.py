@@ -71,8 +71,9 @@ def test_the_walkthrough_runs(colours, tmp_path, monkeypatch, capsys):
 def test_links_and_train_flags_exist(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     text = page.read_text()
-    for link in re.findall(r"\]\(([\w/]+\.md)\)", text):
-        assert (page.parent / link).exists()
+    for link, anchor in re.findall(r"\]\(([\w/]+\.md)(?:#([\w-]+))?\)", text):
+        headings = re.findall(r"^#+ (.*)", (page.parent / link).read_text().lower(), re.M)
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings)]
     for flags in re.findall(r"-m tf_ssl\.train([^`\n]*)", text):
         flags = re.sub(r"--flagfile=\w+\.cfg", "", flags)  # one of the reader's own
         values = command_line.parse(flags.split(), configs.all_groups(), "")

@@ -76,14 +76,14 @@ def test_queries_leave_the_supports_groups_wherever_a_group_can_be_spared(sizes)
         assert {*groups[rows[:5]]}.isdisjoint(groups[rows[5:]])
 
 
-def test_classes_that_must_be_scored_within_their_groups_are_named(tmp_path, capsys):
+def test_classes_that_must_be_scored_within_their_groups_are_named(tmp_path, caplog):
     for name, sizes in {"wide": (3, 1), "narrow": (2, 2)}.items():
         for i, size in enumerate(sizes):
             write_images(tmp_path / name / f"{name}{i}", size)
     data = decoded(tmp_path, 8)
     groups = Groups("auto", data.class_names)
     new_classes.report_groups(data.splits["train"], groups, data.class_names, shots=3)
-    assert capsys.readouterr().err.strip().endswith("flatters them: 'narrow'")
+    assert caplog.text.strip().endswith("flatters them: 'narrow'")
 
 
 def listed(**splits):
@@ -124,7 +124,7 @@ def test_folders_with_classes_of_their_own_are_kept_and_too_few_classes_are_refu
         "train",
         "val",
     ]
-    with pytest.raises(UsageError, match="lower --ways to 2"):
+    with pytest.raises(UsageError, match="lower `ways` to 2"):
         class_splits.shared_out(listed(train="abcde"), "auto", Episode(3, 0, 1), 0)
     with pytest.raises(UsageError, match="needs CIFAR-100"):
         class_splits.shared_out(own, "fc100", Episode(2, 0, 1), 0)

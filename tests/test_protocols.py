@@ -187,13 +187,13 @@ def test_a_classifier_run_keeps_its_own_and_its_labels_stay_out_of_scores(run, t
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--protocol=knn --sla", "knn does not use --sla"),
+        ("--protocol=knn --sla", "knn` does not use `sla`"),
         ("--protocol=accuracy", "has no classifier"),
-        ("--protocol=linear --per_class=1,2", "takes one --per_class"),
+        ("--protocol=linear --per_class=1,2", "takes one `per_class`"),
         ("--protocol=linear --epochs=1 --steps=1", "Give only one"),
         ("--protocol=linear --learning_rates=a", "must be a number"),
         ("--metric=map", "can be top1"),
-        ("--devices=cpu:2", "one device"),
+        ("--devices=tpu", "must be auto"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_nothing(flags, message, byol_run, colours):
@@ -211,7 +211,7 @@ def test_the_recipes_are_valid():
         for data in sets:
             flags = [f"--flagfile={recipe}", f"--flagfile={data}"]
             values = command_line.parse(flags, [protocol_settings.EvaluateConfig], "")
-            protocol_settings.EvaluateConfig.of(values).check_for(values["protocol"])
+            protocol_settings.EvaluateConfig.of(values | {"run_dir": ["run"]}).check_for(values["protocol"])
     for name, config in re.findall(r"tfds:(\w+)/?(.*)", "".join(path.read_text() for path in sets)):
         assert not config or config in tfds.builder_cls(name).builder_configs
         assert tfds.builder_cls(name).name == name
@@ -225,6 +225,6 @@ def test_deleting_classifiers_keeps_the_order_and_leaves_a_default(byol_run, col
     first = kept().folder
     card = json.loads((first / finished.METADATA).read_text()) | {"is_default": False}
     (first.rename(first.with_name("logistic-7")) / finished.METADATA).write_text(json.dumps(card))
-    assert (kept().folder.name, kept().card.input["padding"]) == ("logistic-7", 1)
+    assert (kept().folder.name, kept().metadata.padding) == ("logistic-7", 1)
     score(byol_run, colours, "--protocol=logistic")
     assert kept().folder.name == "logistic-8"

@@ -216,7 +216,7 @@ def test_splits_are_disjoint_keep_groups_whole_and_lose_nothing(members, share, 
 def test_numbered_subfolders_on_both_sides_are_a_leak_and_no_kinds(tmp_path):
     for seed, split in enumerate(["train", "test"]):
         write_patients(tmp_path / split, range(6), nested=True, seed=seed)
-    with pytest.raises(UsageError, match=r"Every image in test/ .*--group_by=none"):
+    with pytest.raises(UsageError, match=r"Every image in test/ .*`group_by=none`"):
         partition(tmp_path, "auto")
 
 

@@ -19,7 +19,7 @@ from sides.stopwatch import Stopwatch
 from tf_ssl.core import messages
 from tf_ssl.core.keras_compat import all_layers
 from tf_ssl.runs import request
-from tf_ssl.tasks import inputs, plan, steps
+from tf_ssl.tasks import factory, inputs, steps
 from tf_ssl.training import devices
 from tf_ssl.training.callbacks import MetricsLog, Progress, StepTimer, TimeLimit
 from tf_ssl.training.checkpoints import Checkpointing
@@ -83,7 +83,7 @@ def matmul_peak(dtype: str) -> float:
 def main(seconds: float, beside_bare_steps: bool = False, **given: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         asked = request.make(given | {"run_dir": folder, "cache_dir": f"{folder}/cache"})
-        task = plan.make(asked, inputs.open_sources(asked.config), devices.set_up("auto"))
+        task = factory.make(asked, inputs.open_sources(asked.config), devices.set_up("auto"))
         config, size = task.config, task.config.batch_size
         model = steps.new_model(task.model, config, task.devices)
         steps.compile(model, config, task.devices, _STEPS)

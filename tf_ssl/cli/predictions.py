@@ -27,7 +27,7 @@ Row = tuple[Any, ...]  # path, label, probability, and any corners
 
 def write(runs: list[Run], config: PredictConfig) -> str:
     """Returns what was written, in words."""
-    method, choice = runs[0].config.method, use.narrowed(config)
+    method, choice = runs[0].config.method, use.load_config_of(config)
     is_table = method not in ("segmentation", "depth")
     output = Output(config.output, config.overwrite) if is_table else None
     for run in () if config.support or runs[0].is_transfer else runs:
@@ -63,8 +63,7 @@ def _label_rows(part: Any) -> Iterator[Row]:
 
 
 def _box_rows(model: Any, data: sources.Decoded) -> Iterator[Row]:
-    paths = [path for images in data.splits.values() for path in images.paths]
-    for path, found in zip(paths, model.answers(data), strict=True):
+    for path, found in zip(data.paths, model.answers(data), strict=True):
         for i in range(found["count"]):
             corners = (f"{edge:.1f}" for edge in found["boxes"][i])
             yield path, model.class_names[found["classes"][i]], found["scores"][i], *corners

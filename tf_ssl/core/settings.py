@@ -43,8 +43,11 @@ def check(field: dataclasses.Field, value: Any) -> None:
     if choices and value not in (*choices, field.default):
         listed = ", ".join(map(str, choices))
         raise UsageError(f"`{field.name}` must be one of {listed}. Received: {value!r}.")
-    if isinstance(value, str) and str not in (typing.get_args(field.type) or [field.type]):
+    kinds = typing.get_args(field.type) or [field.type]
+    if isinstance(value, str) and str not in kinds:
         raise UsageError(f"`{field.name}` takes no text. Received: {value!r}.")
+    if isinstance(value, float) and kinds[0] is int:
+        raise UsageError(f"`{field.name}` must be a whole number. Received: {value}.")
     for number in value if isinstance(value, tuple | list) else [value]:
         if isinstance(number, int | float) and not (
             math.isfinite(number) and low <= number <= high

@@ -54,6 +54,10 @@ class Decoded(NamedTuple):
         return any(LABEL_SEPARATOR in name for name in self.class_names)
 
     @property
+    def paths(self) -> list[str]:
+        return [path for images in self.splits.values() for path in images.paths]
+
+    @property
     def single_labels(self) -> list[str]:
         return sorted(set().union(*map(labels_in, self.class_names)))
 

@@ -269,6 +269,11 @@ def check_given(values: Mapping[str, Any]) -> None:
     for _, _, message in _unread(values):
         raise UsageError(message)
     config = config_of(values)
+    for name in (name for name in values if name in config.fields()):
+        if config.fields()[name].metadata["internal"]:
+            raise UsageError(f"There is no setting {name!r}.")
+    if config.method in table.TASKS and not config.encoder:
+        raise UsageError("A dense task needs an `encoder`.")
     check_devices(config.devices)
     if transforms := getattr(config.method_settings, "transforms", None):
         transform_sets.members(transforms)

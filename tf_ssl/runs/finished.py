@@ -110,10 +110,8 @@ class Run(NamedTuple):
         """A run without a classifier predicts by its transfer, if it has just one."""
         ends = sorted(self.path.glob(f"{directory.TRANSFERS}/*/summary.json"))
         runs = [] if self.classifiers() else [Run.open(end.parent, True) for end in ends]
-        if (
-            len(runs := [each for each in runs if not cast(DenseConfig, each.config).random_start])
-            > 1
-        ):
+        runs = [each for each in runs if not cast(DenseConfig, each.config).random_start]
+        if len(runs) > 1:
             listed = "".join(f"\n  {each.path}" for each in runs)
             raise UsageError(f"{self.path} has several transfers. Give one as `run_dir`:{listed}")
         return runs[0] if runs else self

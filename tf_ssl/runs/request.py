@@ -115,13 +115,22 @@ def with_encoder_file(given: Mapping[str, Any]) -> dict[str, Any]:
     if (path / "model.safetensors").is_file():
         return {**given, "encoder": catalog.HUB_PREFIX + encoder}
     path = path / directory.ENCODER if path.is_dir() else path
-    stored = directory.config_of_encoder(path) or {}
+    return {**_inherited_input(path, given), **given, "encoder": str(path)}
+
+
+def _inherited_input(encoder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The images whose labels it has learned are known by their pixels, in its own framing."""
+    stored = directory.config_of_encoder(encoder) or {}
     taken = {k: stored[k] for k, full in FULL_RANGES.items() if stored.get(k) not in (None, full)}
-    asked = given.get("framing", "crop" if "centre_crop" in given else stored.get("framing"))
-    if asked == stored.get("framing") and (path.parent / directory.TRAINED_ON).exists():
-        # In another framing, the images that it was trained on would not be recognised.
-        taken |= {name: stored[name] for name in _FRAMING if name in stored}
-    return {**taken, **given, "encoder": str(path)}
+    if not (stored and (encoder.parent / directory.TRAINED_ON).exists()):
+        return taken
+    own = stored["framing"]
+    if given.get("framing", "crop" if given.get("centre_crop", 1) < 1 else own) != own:
+        raise UsageError(
+            f"{encoder.parent} learned labels with `framing={own}`. In another framing its "
+            "training images would not be recognised, and could be scored. Use that framing."
+        )
+    return taken | {name: stored[name] for name in _FRAMING if name in stored}
 
 
 def _check_encoder(encoder: str) -> None:

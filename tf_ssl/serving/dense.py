@@ -38,8 +38,7 @@ class DensePredictor:
     def predict(self, images: Images) -> list[Answer]:
         """Returns the outputs of the SavedModel for each image, at its own size, and its `path`."""
         data = self.read(sources.open_images(images))
-        paths = [path for each in data.splits.values() for path in each.paths]
-        pairs = zip(paths, self.answers(data), strict=True)
+        pairs = zip(data.paths, self.answers(data), strict=True)
         return [answer | {"path": np.array(path)} for path, answer in pairs]
 
     def export(self, path: str | Path, format: str | None = None, overwrite: bool = False) -> str:

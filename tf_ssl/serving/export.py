@@ -58,7 +58,7 @@ def write(
 
     def outputs(apply: formats.Runner) -> np.ndarray:
         batches = (samples.pixels[i : i + _BATCH] for i in range(0, len(samples.pixels), _BATCH))
-        return np.nan_to_num(np.concatenate([pad_lone_image(apply, each) for each in batches]))
+        return np.concatenate([pad_lone_image(apply, each) for each in batches])
 
     with _in_full_float32():
         expected = outputs(model.reference)

@@ -208,8 +208,7 @@ class Predictor:
             return self.encoder.embedded(source)
         data = sources.read(source, self.input, self.reading)
         features = [self._embed(images) for (images,) in _chunks([data], "Embedding")]
-        paths = [path for images in data.splits.values() for path in images.paths]
-        return Embedded(data, paths, np.concatenate(features))
+        return Embedded(data, data.paths, np.concatenate(features))
 
     def logits(self, ten_crop: bool) -> Batched:
         if not (ten_crop and self.metadata):

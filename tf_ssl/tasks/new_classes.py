@@ -57,7 +57,7 @@ def report_groups(images: Dataset, groups: Groups, class_names: Sequence[str], s
     if groups.is_guess and len(mixed) < len(by_class):
         log.info("Scored queries come from other subfolders than their examples (`group_by`).")
     if mixed and (len(set(numbers)) > len(by_class) or not groups.is_guess):
-        log.info(
+        log.warning(
             f"With no group to spare beside {shots} examples, these classes are scored within "
             f"their groups, which flatters them: {names_text(mixed)}"
         )

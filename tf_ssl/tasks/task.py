@@ -26,7 +26,10 @@ T = TypeVar("T", bound="Task[Any]")
 
 
 class Task(abc.ABC, Generic[C]):
-    """Making one reads the data and settles every setting of `config` but the length."""
+    """Making one reads the data and settles every setting of `config` but the length.
+
+    Each step narrows `config` further: `choose_input`, `split`, `choose_batch_size`, `with_recipe`.
+    """
 
     splits: Splits  # of the labelled images
     train: Dataset
@@ -138,7 +141,7 @@ class Evaluator(abc.ABC, Generic[T]):
 
     @abc.abstractmethod
     def details(self) -> dict[str, Any]:
-        """Returns the family's own entries of the summary."""
+        """Returns the family's own entries of the summary. `final` and `guesses` come before."""
 
     @abc.abstractmethod
     def save(self) -> dict[str, np.ndarray]:
@@ -146,7 +149,7 @@ class Evaluator(abc.ABC, Generic[T]):
 
     @functools.cached_property
     def latest(self) -> Any:
-        """The measure of the watched images."""
+        """The measure of the watched images. It is deleted whenever the weights have changed."""
         return self.measure(self.task.watched)
 
     def progress(self) -> Scores:

@@ -18,7 +18,7 @@ from tf_ssl.networks import catalog, encoders
 from tf_ssl.runs.config import ClassificationConfig, RunConfig, config_of
 from tf_ssl.runs.finished import Run
 from tf_ssl.tasks import initial_encoder
-from tf_ssl.workflows.labels import Labels
+from tf_ssl.workflows.labels import LabeledSplits
 
 _USUAL_CROP_AREA = 0.5
 
@@ -97,7 +97,9 @@ class Candidate(NamedTuple):
     reported: dict[str, Any]  # its settings, for the result
 
     @classmethod
-    def linear(cls, encoder: FrozenEncoder, head: Head, labels: Labels, **settings: Any) -> Self:
+    def linear(
+        cls, encoder: FrozenEncoder, head: Head, labels: LabeledSplits, **settings: Any
+    ) -> Self:
         def model() -> Classifier:
             return with_head(encoder.model, list(head), labels.class_names)
 

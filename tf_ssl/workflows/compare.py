@@ -12,7 +12,7 @@ from tf_ssl.tasks import defaults, initial_encoder
 from tf_ssl.workflows import linear_probes
 from tf_ssl.workflows.candidates import Candidate, FrozenEncoder
 from tf_ssl.workflows.finetune import FineTuning
-from tf_ssl.workflows.labels import Labels
+from tf_ssl.workflows.labels import LabeledSplits
 from tf_ssl.workflows.protocol_settings import EvaluateConfig
 from tf_ssl.workflows.selection import RUN, SCRATCH, STOCK, Comparison, Selection
 
@@ -22,7 +22,12 @@ _SECONDS_TO_FINISH = 8.0  # for saving the winner and the report
 
 
 def compare(
-    run: Run, labels: Labels, side: int, config: EvaluateConfig, tuning: FineTuning, budget: Budget
+    run: Run,
+    labels: LabeledSplits,
+    side: int,
+    config: EvaluateConfig,
+    tuning: FineTuning,
+    budget: Budget,
 ) -> Comparison:
     """`side` is that of a typical image."""
     rounds = _by_label_count(_with_fewer_scored(labels, config.most_scored), config)
@@ -41,16 +46,13 @@ def compare(
     budget, cut_short = budget.reserving(_SECONDS_TO_FINISH), []
     guess, overheads = min(probing.spent / 2, 20) + 3, list[float]()  # to start and score each
     for number, each in enumerate(rounds):
-        per_candidate, overhead = budget.left / len(ways), statistics.mean(overheads or [guess])
-        affordable = min(len(rounds) - number, int(per_candidate / (overhead + _FEWEST_SECONDS)))
-        if number and affordable <= 0:
+        overhead = statistics.mean(overheads or [guess])
+        seconds = _seconds_to_train(
+            budget.left / len(ways), overhead, len(rounds) - number, not number
+        )
+        if not seconds:
             notes.append(f"There was no time to train anything on {len(each.train):,} labels.")
             continue
-        # The winner is chosen at the most labels, so there a candidate's turn counts double.
-        left, weight = max(affordable, 1), 1 if number else 2
-        seconds = max(
-            (per_candidate - left * overhead) * weight / (weight + left - 1), _FEWEST_SECONDS
-        )
         for family, way in ways:
             turn, start = Budget(), heads.get((family, len(each.train)))
             recipe = tuning.usual_recipe(encoders[family], each, sla=way == WITH_SLA)
@@ -66,14 +68,24 @@ def compare(
     return selection.finalize({"encoders": about, "notes": notes})
 
 
-def _with_fewer_scored(labels: Labels, most: int) -> Labels:
+def _seconds_to_train(left: float, overhead: float, rounds: int, is_first: bool) -> float:
+    """Shares the seconds `left` to one candidate among its `rounds`. Returns this round's, or 0.
+
+    The winner is chosen in the first round, which therefore always runs and counts double.
+    """
+    rounds = max(min(rounds, int(left / (overhead + _FEWEST_SECONDS))), is_first)
+    share = (1 + is_first) / max(rounds + is_first, 1)
+    return max((left - rounds * overhead) * share, _FEWEST_SECONDS) if rounds else 0.0
+
+
+def _with_fewer_scored(labels: LabeledSplits, most: int) -> LabeledSplits:
     test = labels.test.sample(most, labels.seed)
     is_apart = labels.test is not labels.validation
     validation = labels.validation.sample(most // 2, labels.seed) if is_apart else test
     return labels._replace(validation=validation, test=test)
 
 
-def _by_label_count(labels: Labels, config: EvaluateConfig) -> list[Labels]:
+def _by_label_count(labels: LabeledSplits, config: EvaluateConfig) -> list[LabeledSplits]:
     """Returns the labels at each of their numbers, the most first."""
     labels = labels.limited(None, config.label_fraction)
     fewer = [count for count in (100, 10, 3, 1) if 2 * count <= labels.typical_class_size][:2]

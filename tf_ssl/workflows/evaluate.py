@@ -42,7 +42,7 @@ def _accuracy(runs: list[Run], source: Source, config: EvaluateConfig) -> tuple[
     from tf_ssl.report import pictures
     from tf_ssl.serving import predictor
 
-    models = use.ensemble(runs, use.narrowed(config))
+    models = use.ensemble(runs, use.load_config_of(config))
     scored = predictor.score(models, source, config.metric, config.group_by, config.ten_crop)
     stored = [run.classifier(config.classifier, config.head) for run in runs]
     members = [{"run_dir": str(each.folder), "head": each.metadata.head} for each in stored]

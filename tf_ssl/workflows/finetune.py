@@ -32,12 +32,14 @@ from tf_ssl.training.checkpoints import Checkpointing
 from tf_ssl.training.devices import Devices
 from tf_ssl.workflows import linear_probes
 from tf_ssl.workflows.candidates import Candidate, FrozenEncoder, with_head
-from tf_ssl.workflows.labels import Labels
+from tf_ssl.workflows.labels import LabeledSplits
 from tf_ssl.workflows.protocol_settings import EvaluateConfig
 
-_GENTLE_RATE, _GENTLE_RATES, _SGD_RATES = 7e-3, (3e-3, 1e-2), (0.02, 0.1)
-# After a linear probe. The statistics of a few images would change the features under its head.
-_GENTLE = {"optimizer": "adamw", "encoder_rate": 0.1, "freeze_batch_norm": True, "warmup": 1e-6}
+_ADAM_RATE, _ADAM_RATES, _SGD_RATES = 7e-3, (3e-3, 1e-2), (0.02, 0.1)  # the usual, and to try
+_SHORTEST = 1e-6  # a warm-up that lasts for its `shortest_warmup` steps
+# The statistics of a few images would change the features under the probe's head.
+_AFTER_A_PROBE = {"optimizer": "adamw", "freeze_batch_norm": True, "warmup": _SHORTEST}
+_AFTER_A_PROBE |= {"encoder_rate": 0.1}
 _FROM_A_NEW_HEAD = {"optimizer": "sgd", "nesterov": True, "warmup": 0.0}
 
 
@@ -62,20 +64,24 @@ class FineTuning(contextlib.ExitStack):
         super().__init__()
         self.devices, self._run, self._folders = devices, run, set[Path]()
 
-    def usual_recipe(self, encoder: FrozenEncoder, labels: Labels, sla: bool = False) -> Recipe:
+    def usual_recipe(
+        self, encoder: FrozenEncoder, labels: LabeledSplits, sla: bool = False
+    ) -> Recipe:
         size = self._shareable(32 if len(labels.train) <= 500 else 64, labels)
         per_epoch = len(labels.train) // size
         if encoder.is_pretrained:
-            return Recipe(_GENTLE_RATE, max(30 * per_epoch, 200), size, sla=sla)
+            return Recipe(_ADAM_RATE, max(30 * per_epoch, 200), size, sla=sla)
         return Recipe(0.4, max(100 * per_epoch, 1500), size, weight_decay=2e-3)
 
-    def search(self, encoder: FrozenEncoder, labels: Labels, config: EvaluateConfig) -> Candidate:
+    def search(
+        self, encoder: FrozenEncoder, labels: LabeledSplits, config: EvaluateConfig
+    ) -> Candidate:
         """Tries every combination of the lists, and returns the best on validation images."""
         usual = self.usual_recipe(encoder, labels, config.sla)
         size = self._shareable(config.batch_size or usual.batch_size, labels)
         lengths = [math.ceil(epochs * (len(labels.train) // size)) for epochs in config.epochs]
         grid = itertools.product(
-            config.learning_rates or (_GENTLE_RATES if config.gentle else _SGD_RATES),
+            config.learning_rates or (_ADAM_RATES if config.gentle else _SGD_RATES),
             lengths or [config.steps or usual.steps],
             config.weight_decays,
         )
@@ -98,7 +104,7 @@ class FineTuning(contextlib.ExitStack):
     def train(
         self,
         encoder: FrozenEncoder,
-        labels: Labels,
+        labels: LabeledSplits,
         recipe: Recipe,
         head: Head | None = None,
         seconds: float = math.inf,
@@ -145,11 +151,13 @@ class FineTuning(contextlib.ExitStack):
         for folder in () if any(error) else self._folders:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _shareable(self, batch_size: int, labels: Labels) -> int:
+    def _shareable(self, batch_size: int, labels: LabeledSplits) -> int:
         size, replicas = min(batch_size, len(labels.train)), self.devices.replicas
         return size // replicas * replicas or size
 
-    def _folder_for(self, config: ClassificationConfig, images: bytes, labels: Labels) -> Path:
+    def _folder_for(
+        self, config: ClassificationConfig, images: bytes, labels: LabeledSplits
+    ) -> Path:
         if not os.access(self._run.path, os.W_OK):
             return self.enter_context(storage.scratch())
         stamp = (
@@ -164,7 +172,7 @@ class FineTuning(contextlib.ExitStack):
 
 
 def _config(
-    encoder: FrozenEncoder, labels: Labels, recipe: Recipe, head: Head | None, precision: str
+    encoder: FrozenEncoder, labels: LabeledSplits, recipe: Recipe, head: Head | None, precision: str
 ) -> ClassificationConfig:
     if labels.is_multi_label and recipe.sla:
         raise UsageError("SLA needs one label an image. Leave out `sla`.")
@@ -180,11 +188,13 @@ def _config(
         shortest_warmup=min(recipe.steps // 10, 10),
         balance="weights" if labels.is_balanced else "none",
         precision=precision,
-        **(_GENTLE if head else _FROM_A_NEW_HEAD),
+        **(_AFTER_A_PROBE if head else _FROM_A_NEW_HEAD),
     )
 
 
-def _model(encoder: FrozenEncoder, labels: Labels, config: ClassificationConfig) -> Classifier:
+def _model(
+    encoder: FrozenEncoder, labels: LabeledSplits, config: ClassificationConfig
+) -> Classifier:
     names, copy = labels.class_names, encoder.new_copy(config.seed)
     if labels.is_multi_label:
         sets = labels.data.sets(names)

@@ -19,7 +19,7 @@ from tf_ssl.tasks import imbalance
 from tf_ssl.workflows.protocol_settings import EvaluateConfig
 
 
-class Labels(NamedTuple):
+class LabeledSplits(NamedTuple):
     data: sources.Decoded
     splits: Splits
     train: Dataset
@@ -101,7 +101,9 @@ def _partition(
 ) -> Splits:
     groups = Groups(config.group_by or run.config.group_by, data.class_names)
     share = config.held_out or (0.2 if needs_test else splits.SHARE_OF_FEW_LABELS)
-    stock = request.with_encoder_file({"encoder": config.stock})["encoder"]
+    stock = request.with_encoder_file({"encoder": config.stock, "framing": run.config.framing})[
+        "encoder"
+    ]
     before = manifest.encoder_trained_on(run.encoder_file) | manifest.encoder_trained_on(stock)
     first = parts = splits.partition(
         data, share, seed, groups, needs_validation=True, before=before

@@ -12,7 +12,7 @@ from tf_ssl.data import splits
 from tf_ssl.evaluation import linear, logistic
 from tf_ssl.tasks import building
 from tf_ssl.workflows.candidates import Candidate, FrozenEncoder
-from tf_ssl.workflows.labels import Labels
+from tf_ssl.workflows.labels import LabeledSplits
 from tf_ssl.workflows.protocol_settings import EvaluateConfig
 
 _LINEAR_RATES = (0.4, 0.3, 0.2, 0.1, 0.05)
@@ -20,7 +20,7 @@ _LINEAR_EPOCHS, _LINEAR_BATCH, _FEWEST_LINEAR_STEPS = 80, 1024, 2000
 _PIXELS_PER_BATCH = 2**19
 
 
-def logistic_head(encoder: FrozenEncoder, labels: Labels) -> tuple[logistic.Head, float]:
+def logistic_head(encoder: FrozenEncoder, labels: LabeledSplits) -> tuple[logistic.Head, float]:
     """Returns the head and its penalty. Images that are scored take no part in choosing that."""
     classes, train, tuning = len(labels.class_names), labels.train, labels.validation
     features = encoder.features(train)
@@ -43,7 +43,9 @@ def logistic_head(encoder: FrozenEncoder, labels: Labels) -> tuple[logistic.Head
     ), penalty
 
 
-def logistic_regression(encoder: FrozenEncoder, labels: Labels, refit: bool = False) -> Candidate:
+def logistic_regression(
+    encoder: FrozenEncoder, labels: LabeledSplits, refit: bool = False
+) -> Candidate:
     head, penalty = logistic_head(encoder, labels)
     result = Candidate.linear(encoder, head, labels, penalty=penalty)
     if not refit:
@@ -57,7 +59,9 @@ def logistic_regression(encoder: FrozenEncoder, labels: Labels, refit: bool = Fa
     )
 
 
-def linear_evaluation(encoder: FrozenEncoder, labels: Labels, config: EvaluateConfig) -> Candidate:
+def linear_evaluation(
+    encoder: FrozenEncoder, labels: LabeledSplits, config: EvaluateConfig
+) -> Candidate:
     count = len(labels.train)
     batch_size = min(config.batch_size or _LINEAR_BATCH, count)
     rates, per_epoch = config.learning_rates or _LINEAR_RATES, count // batch_size
@@ -84,7 +88,11 @@ def linear_evaluation(encoder: FrozenEncoder, labels: Labels, config: EvaluateCo
 
 
 def _augmented_features(
-    encoder: FrozenEncoder, labels: Labels, batch_size: int, views: int, crop_area: float | None
+    encoder: FrozenEncoder,
+    labels: LabeledSplits,
+    batch_size: int,
+    views: int,
+    crop_area: float | None,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields batches without end. With `views`, epochs share the features of that many passes."""
     images, targets = encoder.view(labels.train), labels.targets(labels.train)

@@ -16,7 +16,7 @@ from tf_ssl.serving.metadata import Metadata
 from tf_ssl.training.devices import Devices
 from tf_ssl.workflows import compare, finetune, linear_probes
 from tf_ssl.workflows.candidates import Candidate, FrozenEncoder
-from tf_ssl.workflows.labels import Labels
+from tf_ssl.workflows.labels import LabeledSplits
 from tf_ssl.workflows.protocol_settings import EvaluateConfig
 
 _MOST_NEIGHBOURS = 200
@@ -32,7 +32,7 @@ def fit_and_score(
 ) -> tuple[sources.Decoded, dict[str, Any], pictures.Arrays]:
     """Returns the data, the result, and what the report shows of it."""
     side, encoder = sources.typical_side(source), FrozenEncoder.of(run)
-    labels = Labels.of(run, source, config, needs_test=protocol != "compare")
+    labels = LabeledSplits.of(run, source, config, needs_test=protocol != "compare")
     if protocol != "compare":
         labels = labels.limited(max(config.per_class, default=None), config.label_fraction)
     if protocol == "knn":
@@ -62,7 +62,9 @@ def fit_and_score(
     return _scored(labels, logits, probabilities, result)
 
 
-def _knn(encoder: FrozenEncoder, labels: Labels, config: EvaluateConfig) -> tuple[np.ndarray, Any]:
+def _knn(
+    encoder: FrozenEncoder, labels: LabeledSplits, config: EvaluateConfig
+) -> tuple[np.ndarray, Any]:
     # With more voters than a class has images, the large classes would win every vote.
     fewest = 20 if labels.is_multi_label else 1
     k = config.k or int(np.clip(labels.typical_class_size, fewest, _MOST_NEIGHBOURS))
@@ -73,7 +75,7 @@ def _knn(encoder: FrozenEncoder, labels: Labels, config: EvaluateConfig) -> tupl
 
 
 def _scored(
-    labels: Labels, scores: np.ndarray, probabilities: np.ndarray, own: dict[str, Any]
+    labels: LabeledSplits, scores: np.ndarray, probabilities: np.ndarray, own: dict[str, Any]
 ) -> tuple[sources.Decoded, dict[str, Any], pictures.Arrays]:
     targets, names = labels.targets(labels.test), labels.class_names
     result = metrics.summary(labels.metric, scores, targets, names)
@@ -82,7 +84,7 @@ def _scored(
 
 
 def _keep(
-    candidate: Candidate, labels: Labels, run: Run, protocol: str, description: str
+    candidate: Candidate, labels: LabeledSplits, run: Run, protocol: str, description: str
 ) -> tuple[str | None, StoredClassifier]:
     """Calibrates `candidate`, and saves it under the run's `classifiers/` if it can."""
     encoder, head = candidate.encoder, candidate.head

@@ -7,7 +7,7 @@ import numpy as np
 from tf_ssl.core.messages import log
 from tf_ssl.evaluation import metrics
 from tf_ssl.workflows.candidates import Candidate
-from tf_ssl.workflows.labels import Labels
+from tf_ssl.workflows.labels import LabeledSplits
 
 SCRATCH, STOCK, RUN = "training from scratch", "the stock network", "this run"
 
@@ -35,7 +35,7 @@ class Score(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    labels: Labels  # at the most labels
+    labels: LabeledSplits  # at the most labels
     winner: Candidate
     logits: np.ndarray  # the winner's, on `labels.test`
     result: dict[str, Any]
@@ -64,11 +64,11 @@ def verdict(winner: Score, rivals: list[Score]) -> dict[str, Any]:
 class Selection:
     """Scores candidates, and holds on to the best on validation images at the most labels."""
 
-    def __init__(self, final: Labels) -> None:
+    def __init__(self, final: LabeledSplits) -> None:
         self._final, self._entries = final, list[Score]()
         self._best: tuple[Score, Candidate, np.ndarray] | None = None
 
-    def add(self, family: str, way: str, labels: Labels, candidate: Candidate) -> None:
+    def add(self, family: str, way: str, labels: LabeledSplits, candidate: Candidate) -> None:
         is_apart = labels.test is not labels.validation
         logits = np.nan_to_num(
             candidate.logits(labels.test) if is_apart else candidate.validation_logits

@@ -65,9 +65,9 @@ def make_task(asked: request.Request, workers: int = 1) -> Any:
         workers=workers,
         batch_size=config.batch_size // config.accumulate if asked.stored else None,
     )
-    from tf_ssl.tasks import plan
+    from tf_ssl.tasks import factory
 
-    return plan.make(asked, listed, devices)
+    return factory.make(asked, listed, devices)
 
 
 def transfer_as_training(values: Mapping[str, Any]) -> dict[str, Any]:

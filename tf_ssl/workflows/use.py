@@ -148,7 +148,7 @@ def ensemble(runs: Sequence[Run], config: LoadConfig) -> list[Any]:
     return models
 
 
-def narrowed(config: Config) -> LoadConfig:
+def load_config_of(config: Config) -> LoadConfig:
     return LoadConfig.of({k: getattr(config, k) for k in config.given & LoadConfig.fields().keys()})
 
 
@@ -195,8 +195,9 @@ def export(config: ExportConfig) -> str:
         return f"Wrote the {run.config.method} model to {output}\n{finding}"
     for name in config.given & ModelChoice.fields().keys() if config.embedding else ():
         raise UsageError(f"`embedding` writes no classifier. Leave out `{name}`.")
-    model = load(run, narrowed(config))
-    model = model.encoder or model if config.embedding else model
+    model = load(run, load_config_of(config))
+    if config.embedding and model.encoder:
+        model = model.encoder
     model.reading = ReadingSettings.pick(config)
     own = run.config.data if not model.metadata and sources.exists(run.config.data) else None
     options = {"int8": config.int8, "data": config.data or own, "overwrite": config.overwrite}
