@@ -37,7 +37,6 @@ def _seeded():
 @pytest.fixture(scope="module", autouse=True)
 def _rare_garbage_collection():
     """Each full collection would walk the millions of objects of every graph traced so far."""
-    gc.collect()
     gc.freeze()
     gc.set_threshold(100_000)
 
@@ -96,7 +95,7 @@ def tfds_home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_hub(monkeypatch):
-    def refuse(*arguments):
+    def refuse(*arguments, **options):
         raise ConnectionError("no network")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import CLASSES, pixels
+from helpers import CLASSES, pixels, write_colours
 
 from tf_ssl import auto, resnet, transfer
 from tf_ssl.cli import command_line
@@ -48,6 +48,7 @@ def test_the_walkthrough_runs(colours, tmp_path, monkeypatch, capsys):
         shutil.copytree(colours / split, name)
     for name in ("photos", "new_photos"):
         shutil.copy(next(Path("labelled").rglob("*.png")), f"{name}/example.jpg")
+    write_colours(tmp_path / "test", 2, 40)
     text = (ROOT / "docs" / "walkthrough.md").read_text().replace("--minutes=15", "--minutes=0.01")
     for module, flags in re.findall(r"^python -m (\S+) (.*)", text, re.M):
         assert importlib.import_module(module).main(flags.split()) == 0

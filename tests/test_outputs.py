@@ -101,7 +101,8 @@ def test_the_scratch_folder_of_a_killed_command_is_removed_and_one_in_use_is_not
     script = """
 import sys
 sys.argv[0], sys.orig_argv = "-m", ["tf_ssl.x"]  # spares loading Keras
-from tf_ssl import command_line, storage
+from tf_ssl.cli import command_line
+from tf_ssl.core import storage
 def main(_):
     with storage.scratch(".") as folder:
         print(folder, flush=True)

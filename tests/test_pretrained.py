@@ -65,7 +65,9 @@ def test_timm_weights_give_timm_features(depth, blocks, tmp_path, monkeypatch):
     images = pixels(2, 45)
     tensors, expected = timm_resnet(images, blocks, is_bottleneck=depth == 50)
     write_model(tmp_path, f"resnet{depth}", tensors)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, file: tmp_path / file)
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda repo, file, revision: tmp_path / file
+    )
     np.testing.assert_allclose(
         tf_ssl.pretrained("hf:timm/any")(images), expected, atol=1e-3, rtol=1e-4
     )
@@ -83,7 +85,7 @@ def test_weights_that_cannot_be_used_are_a_usage_error(tmp_path):
     with pytest.raises(UsageError, match=r"Cannot get config\.json .*no network"):
         tf_ssl.pretrained("hf:timm/resnet18.a1_in1k")
     for architecture, message in (
-        ("vit_base", "none of timm's"),
+        ("vit_base", "no ResNet, ViT or DINOv2"),
         ("resnet18", "holds no resnet18"),
     ):
         write_model(tmp_path, architecture, {"other": np.zeros(1)})
@@ -94,7 +96,7 @@ def test_weights_that_cannot_be_used_are_a_usage_error(tmp_path):
 def test_a_config_without_its_pretrained_part_is_read_from_the_top_or_refused(tmp_path):
     config = {"architecture": "resnet18", "mean": MEAN, "std": DEVIATION}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(UsageError, match="no pretrained_cfg with input_size"):
+    with pytest.raises(UsageError, match="has no input_size"):
         tf_ssl.pretrained(f"hf:{tmp_path}")
     (tmp_path / "config.json").write_text(json.dumps(config | {"input_size": [3, 99, 99]}))
     assert defaults.image_size(f"hf:{tmp_path}", 32, on_gpu=True) == 99

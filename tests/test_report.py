@@ -7,6 +7,7 @@ from helpers import CLASSES
 from playwright.sync_api import sync_playwright
 
 from tf_ssl import evaluate
+from tf_ssl.report.page import _TEMPLATES
 
 SCRIPT = "<script>alert(1)</script>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -42,3 +43,8 @@ def test_the_page_is_whole_offline_and_keeps_names_as_text(byol_run, colours, tm
         for width in (1400, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_a_setting_is_shown_as_code_and_all_else_stays_text():
+    shown = _TEMPLATES.from_string("{{ text | with_code }}").render(text="<b> `a<`")
+    assert shown == "&lt;b&gt; <code>a&lt;</code>"

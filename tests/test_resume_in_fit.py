@@ -56,12 +56,12 @@ def test_data_order_and_other_callbacks_carry_on(kind, tmp_path):
     assert_all_close(fit("broken"), fit("whole"), atol=0)
 
 
-def test_a_finished_fit_only_loads_its_result(tmp_path, capsys):
+def test_a_finished_fit_only_loads_its_result(tmp_path, caplog):
     first, second = new_model(), new_model(seed=77)
     first.fit(IMAGES, epochs=2, callbacks=[tf_ssl.Resume(tmp_path)], verbose=0)
     history = second.fit(IMAGES, epochs=2, callbacks=[tf_ssl.Resume(tmp_path)], verbose=0)
     assert not history.epoch
-    assert "finished" in capsys.readouterr().err
+    assert "finished" in caplog.text
     assert_all_close(values(second.weights), values(first.weights), atol=0)
 
 

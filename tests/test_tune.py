@@ -82,7 +82,7 @@ def test_a_stopped_search_goes_on_as_it_would_have(stop_at, tried, tiny, colours
     assert tried == expected
     search(tiny, colours, tmp_path / "f.cfg", "--minutes=11")
     assert len(tried) == 11
-    with pytest.raises(UsageError, match="other images or flags"):
+    with pytest.raises(UsageError, match="other images or settings"):
         search(tiny, colours, tmp_path / "f.cfg", "--seed=1")
 
 

@@ -33,7 +33,7 @@ def fit(
         **settings: Any other flag of that command, such as `encoder="resnet8"`.
 
     Returns:
-        The classifier that did best on validation images; or with `method`, what it trained.
+        The classifier that `auto` kept; or with `method`, what it trained.
 
     Raises:
         UsageError: A `ValueError` that names a mistake in the data or the settings.
@@ -42,15 +42,16 @@ def fit(
     >>> model.class_names
     ['dark', 'light']
     """
-    from tf_ssl.workflows import auto, train
+    from tf_ssl.workflows import train
+    from tf_ssl.workflows.auto.stages import AutoConfig, auto
 
     settings |= {"data": data, "labeled": labeled, "minutes": minutes, "run_dir": run_dir}
     with messages.showing() if verbose else contextlib.nullcontext():
         if method:
             return load(train.train(settings | {"method": method}, Budget())[0])
-        done = auto.auto(auto.AutoConfig.of(settings), Budget())
+        done = auto(AutoConfig.of(settings), Budget())
         messages.log.info(done.exported)
-        return load(done.run_dir, classifier=done.comparison["classifier"])
+        return load(done.run_dir, classifier=done.classifier)
 
 
 def load(run_dir: str | Path, **settings: Any) -> "Predictor":

@@ -2,21 +2,20 @@
 
   python -m tf_ssl.auto --data=SOURCE --labeled=SOURCE --minutes=N [--run_dir=DIR]
 
-It continues pretraining a published network with BYOL, compares the result with that network and
-with training from scratch, and exports the winner. Run it again to resume.
+It embeds the images with DINOv2 and a ResNet-50, spreads the labels to the unlabelled ones, and
+exports the classifier with an estimate of its accuracy. Run it again to resume.
 """
 
 from tf_ssl.cli import command_line
 from tf_ssl.core.budget import Budget
-from tf_ssl.report.outcome import describe_evaluation
-from tf_ssl.workflows.auto import AutoConfig, auto
+from tf_ssl.workflows.auto.stages import AutoConfig, auto
 
 
 @command_line.command
 def main(arguments: list[str]) -> int:
     done = auto(AutoConfig.of(command_line.parse(arguments, [AutoConfig], __doc__)), Budget())
     report = f"Report: {done.run_dir / 'report.html'}"
-    command_line.show(describe_evaluation(done.comparison), done.exported, report)
+    command_line.show(done.finding, done.exported, report)
     return 0
 
 

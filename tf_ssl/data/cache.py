@@ -95,10 +95,10 @@ class _EntryOnDisk(Entry):
         self.records[rows] = known[latest[np.searchsorted(known["stamp"][latest], stamps[rows])]]
 
         self._end = int(_ends(known).max(initial=0))
-        self._pixel_file, self._index_file = map(_open_privately, _files(path)[:2])
+        self._pixel_file, self._index_file = map(open_privately, _files(path)[:2])
         self._pixel_file.truncate(self._end)
         self._index_file.truncate(known.nbytes)
-        with _open_privately(_files(path)[2]) as file:
+        with open_privately(_files(path)[2]) as file:
             file.truncate(0)
             file.write(listing)
         self._pending: list[int] = []
@@ -213,18 +213,18 @@ def _keep_only(records: np.ndarray, path: Path) -> np.ndarray:
     records, sizes = records.copy(), byte_counts(records) * (records["start"] != NOT_KEPT)
     with path.open("rb") as old:
         _remove(path)
-        with _open_privately(path) as pixels:
+        with open_privately(path) as pixels:
             for row in np.flatnonzero(sizes)[np.argsort(records["start"][sizes > 0])]:
                 old.seek(records["start"][row])
                 records["start"][row] = pixels.tell()
                 pixels.write(old.read(sizes[row]))
     storage.sync(path)
-    with _open_privately(_files(path)[1]) as index:
+    with open_privately(_files(path)[1]) as index:
         index.write(records[np.argsort(records["start"])].tobytes())
     return records
 
 
-def _open_privately(path: Path) -> BinaryIO:
+def open_privately(path: Path) -> BinaryIO:
     return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab")
 
 

@@ -40,6 +40,21 @@ class Split(NamedTuple):
     def size(self) -> int:
         return len(self.names)
 
+    def part(self, rows: np.ndarray) -> "Split":
+        """Returns the images at `rows`, with a place of their own in the cache."""
+        chosen = rows.tolist()
+        return self._replace(
+            origin=self.origin and f"{self.origin}#{digest(rows.tobytes())}",
+            names=[self.names[row] for row in chosen],
+            class_names=[self.class_names[row] for row in chosen],
+            fetch=lambda i: self.fetch(chosen[i]),
+            stamp=lambda i: self.stamp(chosen[i]),
+            home=lambda i: (
+                self.home(chosen[i]) if self.home else (self.names[chosen[i]], self.origin)
+            ),
+            annotation=None,
+        )
+
 
 class Source(NamedTuple):
     name: str

@@ -74,17 +74,7 @@ class PixelStore:
 
     def part_at(self, rows: np.ndarray, spec: InputSpec) -> "PixelStore":
         """Returns a store of `rows` alone, decoded for another `spec`."""
-        split, chosen = self.split, rows.tolist()
-        part = split._replace(
-            origin=split.origin and f"{split.origin}#{digest(rows.tobytes())}",
-            names=[split.names[row] for row in chosen],
-            class_names=[split.class_names[row] for row in chosen],
-            fetch=lambda i: split.fetch(chosen[i]),
-            stamp=lambda i: split.stamp(chosen[i]),
-            home=None,
-            annotation=None,
-        )
-        return PixelStore(part, spec, self._settings)
+        return PixelStore(self.split.part(rows), spec, self._settings)
 
     def _read(self, row: int) -> Picture | str:
         try:
@@ -106,7 +96,7 @@ class PixelStore:
     def _survey(self, rows: np.ndarray) -> Iterator[tuple[int, Picture | str]]:
         """Yields each row, in order, with its picture or the reason why it cannot be read."""
         per_round = 4 * _THREADS * _IMAGES_PER_TASK  # rounds keep the queue short
-        with progress_bar(desc="Reading", total=len(rows), unit=" images") as bar:
+        with progress_bar(desc="Reading", total=len(rows), unit=" images", delay=1) as bar:
             for start in range(0, len(rows), per_round):
                 work = rows[start : start + per_round].tolist()
                 tasks = np.array_split(work, -(-len(work) // _IMAGES_PER_TASK))

@@ -163,4 +163,6 @@ TASKS = {
     "detection": Entry(_DENSE + "detection:Detection", DetectionSettings, "dense"),
     "depth": Entry(_DENSE + "depth:Depth", MethodSettings, "dense"),
 }
-ENTRIES = METHODS | TASKS  # to a run, a task is one more method
+FROZEN = "frozen"  # the method of a run that `auto` made of pretrained networks, with no training
+ENTRIES = METHODS | TASKS  # to a run, a dense task is one more method
+ENTRIES[FROZEN] = Entry(_IN + "baselines:Supervised", MethodSettings, FROZEN)

@@ -19,7 +19,8 @@ _BLOCKS = {
 NAMES = ", ".join(f"resnet{depth}" for depth in _BLOCKS) + " (each also as x2, x3, x4), "
 NAMES += "wrn40_2, conv4, resnet12"
 HUB_PREFIX, APPLICATIONS_PREFIX = "hf:", "keras:"
-STOCK = "hf:timm/resnet18.a1_in1k"
+STOCK, DINOV2 = "hf:timm/resnet18.a1_in1k", "hf:facebook/dinov2-small"
+RESNET50 = "hf:timm/resnet50.a1_in1k"
 LARGEST_SIDE_FOR_SMALL_STEM = 64
 # Each channel's mean and standard deviation, as shares of white.
 NORMALIZATIONS = {
@@ -43,7 +44,7 @@ class EncoderSpec(NamedTuple):
 _NEW, _PRETRAINED = "tf_ssl.networks.resnet:by_name", "tf_ssl.networks.pretrained:"
 _FLAT = "tf_ssl.networks.few_shot:by_name"
 ENCODERS = (
-    EncoderSpec(f"{HUB_PREFIX}.*", _PRETRAINED + "from_hub", "published"),
+    EncoderSpec(f"{HUB_PREFIX}.*", "tf_ssl.networks.hub:load", "published"),
     EncoderSpec(f"{APPLICATIONS_PREFIX}.*", _PRETRAINED + "from_applications", "published"),
     EncoderSpec(r".*\.keras", _PRETRAINED + "from_file", "file"),
     EncoderSpec(r"resnet(8|20|32)(x[1-4])?|wrn40_2", _NEW, is_small=True, usual_sides=(48, 48)),

@@ -84,6 +84,10 @@ def batch_norms(model: keras.Model) -> list[layers.BatchNormalization]:
     return [layer for layer in all_layers(model) if isinstance(layer, layers.BatchNormalization)]
 
 
+def is_transformer(model: keras.Model) -> bool:
+    return any(isinstance(layer, layers.MultiHeadAttention) for layer in all_layers(model))
+
+
 def momentum_for(steps: int) -> float:
     """Returns a momentum with which batch norm forgets its statistics within `steps`."""
     return max(1 - 10 / steps, 0.9)

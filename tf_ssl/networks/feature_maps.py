@@ -30,6 +30,8 @@ def backbone(encoder: keras.Model, output_stride: int | None = None) -> keras.Mo
     """
     if output_stride is not None and (output_stride < 1 or output_stride.bit_count() != 1):
         raise ValueError(f"`output_stride` must be a power of two. Received: {output_stride}.")
+    if encoders.is_transformer(encoder):
+        raise ValueError(f"A transformer has no maps at several strides. Received: {encoder.name}.")
     shape = encoders.declared_shape(encoder) or (None, None, 3)
     pixels = keras.Input((None, None, shape[2]), name="pixels")
     replay = _Replay(pixels, output_stride)

@@ -1,40 +1,44 @@
-"""Pretrained networks: timm's ResNets from the Hugging Face hub, and keras.applications."""
+"""Pretrained networks: from the Hugging Face hub, from keras.applications, or from a file."""
 
-import json
-import re
 from pathlib import Path
-from typing import Any
 
 import keras
-import safetensors.numpy
+from keras import layers
 
 from tf_ssl.core.errors import UsageError, first_line
 from tf_ssl.core.keras_compat import all_layers
-from tf_ssl.networks import catalog, encoders
-from tf_ssl.networks.resnet import resnet
-
-_TIMM_RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
-_TIMM_WEIGHTS = {
-    keras.layers.Conv2D: ("weight",),
-    keras.layers.BatchNormalization: ("weight", "bias", "running_mean", "running_var"),
-}
-
-
-class Unavailable(UsageError):
-    """The weights could not be fetched."""
+from tf_ssl.networks import catalog, encoders, hub, vit
+from tf_ssl.networks.hub import Unavailable
 
 
 def pretrained(name: str) -> keras.Model:
     """Returns an encoder from pixels 0-255 of any size to pooled features, [B, D].
 
     Args:
-        name: `hf:timm/resnet18.a1_in1k` or another of timm's plain ResNets; `hf:FOLDER`, with the
-            `config.json` and `model.safetensors` of one; or `keras:MobileNetV2`, or another network
-            of `keras.applications`.
+        name: `hf:` and a ResNet, ViT or DINOv2 on the Hugging Face hub, such as
+            `hf:facebook/dinov2-small`, with `@REVISION` to pin it; `hf:FOLDER`, with the files of
+            one; or `keras:MobileNetV2`, or another network of `keras.applications`. The features of
+            a transformer are its class token.
 
     >>> encoder = pretrained("hf:timm/resnet18.a1_in1k")  # doctest: +SKIP
     """
-    return (from_applications if name.startswith(catalog.APPLICATIONS_PREFIX) else from_hub)(name)
+    return (from_applications if name.startswith(catalog.APPLICATIONS_PREFIX) else hub.load)(name)
+
+
+def dinov2_with_resnet(side: int) -> tuple[keras.Model, list[tuple[int, float]]]:
+    """Returns both networks' features side by side, and the width and the weight of each kind.
+
+    The kinds are the class token, the mean patch token and the ResNet's. The ResNet sees the whole
+    image, and DINOv2 has a closer look at the middle seven eighths.
+    """
+    transformer, pixels = hub.load(catalog.DINOV2), keras.Input((side, side, 3), name="pixels")
+    patch = transformer.get_layer("patches").strides[0]
+    closer = layers.CenterCrop(*[max(round(7 / 8 * side / patch), 1) * patch] * 2)(pixels)
+    whole = layers.Resizing(*[round(5 / 6 * side)] * 2)(pixels)
+    parts = [vit.with_patch_mean(transformer)(closer), hub.load(catalog.RESNET50)(whole)]
+    model = keras.Model(pixels, layers.Concatenate()(parts), name="dinov2-and-resnet50")
+    token, pooled = transformer.output_shape[-1], parts[1].shape[-1]
+    return model, [(token, 1.0), (token, 0.5), (pooled, 0.6)]
 
 
 def from_file(name: str) -> keras.Model:
@@ -54,80 +58,16 @@ def from_file(name: str) -> keras.Model:
     return model
 
 
-def from_hub(name: str) -> keras.Model:
-    config = _timm_config(name)
-    statistics = config["mean"], config["std"]
-    model = resnet(config["architecture"], small_stem=False, normalization=statistics)
-    path = _fetch(name, "model.safetensors")
-    try:
-        tensors = safetensors.numpy.load_file(path)
-        for layer in model.layers:
-            if parts := _TIMM_WEIGHTS.get(type(layer)):
-                values = (tensors[f"{_timm_name(layer.name)}.{part}"] for part in parts)
-                layer.set_weights([v.transpose(2, 3, 1, 0) if v.ndim == 4 else v for v in values])
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise UsageError(f"{path} holds no {config['architecture']}: {error}.") from error
-    return model
-
-
 def trained_size(name: str) -> int:
     """Returns the side of the images that the network was trained on."""
     if name.startswith(catalog.APPLICATIONS_PREFIX):
         return 224  # true of most, and all take it
-    return _timm_config(name)["input_size"][-1]
+    return hub.read_config(name)["side"]
 
 
-def _timm_config(name: str) -> dict[str, Any]:
-    path = _fetch(name, "config.json")
-    try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UsageError(f"The config.json of {name} is damaged: {error}.") from error
-    config = config if isinstance(config, dict) else {}
-    if config.get("architecture") not in _TIMM_RESNETS or config.get("model_args"):
-        raise UsageError(
-            f"{name} is none of timm's {', '.join(_TIMM_RESNETS)}. Choose one of those, such as "
-            f"{catalog.STOCK}, or give a .keras file."
-        )
-    config |= config.get("pretrained_cfg") or {}  # older files have these at the top
-    if missing := [key for key in ("mean", "std", "input_size") if not config.get(key)]:
-        raise UsageError(
-            f"The config.json of {name} has no pretrained_cfg with {', '.join(missing)}, so the "
-            "network's input is unknown. Copy the whole file from the model's page."
-        )
-    return config
-
-
-def _timm_name(ours: str) -> str:
-    """
-    >>> [_timm_name(name) for name in ("stem_norm", "stage0_block1_2_conv")]
-    ['bn1', 'layer1.1.conv3']
-    """
-    *place, kind = ours.split("_")
-    word = {"conv": "conv", "norm": "bn"}[kind]
-    if place == ["stem"]:
-        return f"{word}1"
-    stage, block = (int(re.sub(r"\D", "", part)) for part in place[:2])
-    is_shortcut = place[2] == "shortcut"
-    part = f"downsample.{int(kind == 'norm')}" if is_shortcut else f"{word}{int(place[2]) + 1}"
-    return f"layer{stage + 1}.{block}.{part}"
-
-
-def _fetch(name: str, file: str) -> Path:
-    place = name.removeprefix(catalog.HUB_PREFIX)
-    if (folder := Path(place).expanduser()).is_dir():
-        if not (folder / file).is_file():
-            raise UsageError(f"{folder} has no {file}. Copy it there from the model's page.")
-        return folder / file
-    import huggingface_hub
-
-    try:
-        return Path(huggingface_hub.hf_hub_download(place, file))
-    except Exception as error:  # the client and its transports raise many kinds
-        raise Unavailable(
-            f"Cannot get {file} of {name} ({first_line(error)}). Check the name and the network, "
-            "or give a folder that holds the model's config.json and model.safetensors."
-        ) from error
+def patch_size(name: str) -> int:
+    """Returns what the side of the input should be a multiple of."""
+    return 1 if name.startswith(catalog.APPLICATIONS_PREFIX) else hub.read_config(name)["patch"]
 
 
 def from_applications(name: str) -> keras.Model:

@@ -110,4 +110,4 @@ def verdict_on(run: Run, classifier: StoredClassifier | None) -> str:
     for result in directory.read_evaluations(run.path).values() if classifier else ():
         if classifier and result.get("classifier") == classifier.folder.name:
             return describe_evaluation(result | {"classifier": None})
-    return describe(run.summary, run.path)
+    return describe(run.summary, run.path) if "after" in run.summary else run.summary["verdict"]

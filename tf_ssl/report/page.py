@@ -19,7 +19,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters |= {
     "image": figures.image,
-    "with_code": lambda text: Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(text))),
+    "with_code": lambda text: Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text)))),
     "with_interval": wording.with_interval,
     "count": "{:,}".format,
     "percent": "{:.0%}".format,

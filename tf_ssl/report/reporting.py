@@ -22,10 +22,12 @@ def keep_pictures(run_dir: Path, name: str, arrays: Mapping[str, np.ndarray]) ->
 
 def write(run_dir: Path, summary: Mapping[str, Any]) -> None:
     config, evaluations = directory.read_config(run_dir) or {}, directory.read_evaluations(run_dir)
+    lines, is_trained = [], "after" in summary
     with storage.reading(log := run_dir / "metrics.jsonl"):
-        first, *others = map(json.loads, log.read_bytes().splitlines())
-    lines = [first, *others]
-    comparisons = [result for result in evaluations.values() if result["protocol"] == "compare"]
+        if is_trained:
+            first, *others = map(json.loads, log.read_bytes().splitlines())
+            lines = [first, *others]
+    comparisons = [result for result in evaluations.values() if "candidates" in result]
     shown, errors_of = _pictures(run_dir, "run"), "the run's own classifier"
     classes = summary.get("classes")
     if classified := [name for name, each in evaluations.items() if each["protocol"] != "fewshot"]:
@@ -39,8 +41,10 @@ def write(run_dir: Path, summary: Mapping[str, Any]) -> None:
         name=run_dir.resolve().name,
         config=config,
         summary=summary,
-        verdict=outcome.verdict_text(summary),
-        remarks=outcome.remarks(summary),
+        verdict=outcome.verdict_text(summary) if is_trained else summary["verdict"],
+        remarks=outcome.remarks(summary) if is_trained else [],
+        is_trained=is_trained,
+        folder=str(run_dir),
         score_text=score_text,
         scored_lines=[line for line in lines if line["kind"] == "evaluation"],
         train_lines=[line for line in lines if line["kind"] == "train"],
@@ -49,7 +53,7 @@ def write(run_dir: Path, summary: Mapping[str, Any]) -> None:
         errors_of=errors_of,
         classes=classes,
         skipped={each["path"]: each["reason"] for each in skipped},
-        command=_command(config),
+        command=summary.get("command") or _command(config),
     )
     with storage.replacing(run_dir / "report.html") as file:
         file.write(content)

@@ -39,9 +39,10 @@ def comparison_table(
 
 
 def comparison_notes(result: Entry) -> list[str]:
-    encoders = "; ".join(f"{family}: {text}" for family, text in result["encoders"].items())
-    notes = [f"Brackets hold 95% intervals. Encoders: {encoders}.", *result["notes"]]
-    if result["chose_the_winner"]:
+    notes = ["Brackets hold 95% intervals.", *result["notes"]]
+    if encoders := "; ".join(f"{k}: {text}" for k, text in result.get("encoders", {}).items()):
+        notes[0] += f" Encoders: {encoders}."
+    if result.get("chose_the_winner"):
         notes.append(
             "The data has no test split, so the same images choose the winner and score it, and "
             "may have chosen the run's weights. That flatters both a little."

@@ -37,8 +37,8 @@ class DataSettings(Settings):
         "Where the results go: a new or empty folder, or a run to resume. By default, under runs/."
     )
     encoder: str = setting(
-        f"Pretrained: a run, a .keras file, {catalog.STOCK} or another of timm's ResNets, or "
-        f"keras:NAME from keras.applications. New: one of {catalog.NAMES}."
+        f"Pretrained: a run, a .keras file, {catalog.STOCK}, {catalog.DINOV2} or the like, "
+        f"or keras:NAME from keras.applications. New: one of {catalog.NAMES}."
     )
     normalization: str = setting(
         "How a new encoder scales its input: by ImageNet's channel statistics, or to -1..1.",
@@ -220,11 +220,19 @@ class DenseConfig(DepthMapSettings, MaskSettings, AnnotationSettings, WindowSett
     random_start: bool = setting("Forget what the encoder has learned, for comparison.", False)
 
 
+class FrozenConfig(ViewSettings, RunConfig):
+    """Pretrained networks as they are."""
+
+    method: str = setting("How to learn.", choices=[table.FROZEN])
+    labeled: str | None = setting("The labelled images, if they are not those of `data`.")
+
+
 _CONFIGS: dict[str, type[RunConfig]] = {
     "pretraining": PretrainingConfig,
     "classification": ClassificationConfig,
     "few_shot": FewShotConfig,
     "dense": DenseConfig,
+    table.FROZEN: FrozenConfig,
 }
 _WHOLE_IMAGES = {"image_width", "framing", "centre_crop"}
 _NOT_READ_BY = {
@@ -264,7 +272,7 @@ def without_overridden(values: Mapping[str, Any], typed: Collection[str]) -> dic
 
 def check_given(values: Mapping[str, Any]) -> None:
     """Refuses what is wrong with the settings that a user gave, before any slow work."""
-    if values.get("method", DataSettings.method) not in ENTRIES:
+    if values.get("method", DataSettings.method) not in METHODS | table.TASKS:
         DataSettings.pick(values)
     for _, _, message in _unread(values):
         raise UsageError(message)

@@ -78,7 +78,7 @@ class Run(NamedTuple):
     @property
     def has_chosen_classifier(self) -> bool:
         """Whether it has one of its own, or the winner of a comparison."""
-        return any(name == "own" or name.startswith("compare-") for name in self.classifiers())
+        return any(name.startswith(("own", "auto-", "compare-")) for name in self.classifiers())
 
     def classifiers(self) -> dict[str, Path]:
         """Returns the folders of those that are whole, by name and oldest first."""

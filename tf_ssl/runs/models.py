@@ -115,9 +115,12 @@ def _transfer(run_dir: Path, config: DenseConfig, class_names: list[str]) -> Den
 
 def _save_classifier(model: Classifier, stored: StoredClassifier) -> Predictor:
     save(model, stored.folder / MODEL)
-    save((predictor := classifier_of(stored)).keras_model, stored.folder / "classifier.keras")
+    predictor = Predictor(
+        lambda: model.inference_model(stored.metadata), stored.input, stored.metadata
+    )
+    save(predictor.keras_model, stored.folder / "classifier.keras")
     stored.write()
-    return predictor
+    return classifier_of(stored)
 
 
 def _write_saved_model(predictor: Predictor | DensePredictor, run_dir: Path) -> None:

@@ -12,7 +12,7 @@ from tf_ssl.core.errors import UsageError
 from tf_ssl.core.settings import as_flags, plain
 from tf_ssl.data.sources import lasting_name
 from tf_ssl.data.spec import FULL_RANGES, TABLE
-from tf_ssl.methods.table import TASKS
+from tf_ssl.methods.table import METHODS, TASKS
 from tf_ssl.networks import catalog
 from tf_ssl.runs import config as configs
 from tf_ssl.runs import directory
@@ -45,7 +45,7 @@ class Request(NamedTuple):
         refused = (
             f"{self.run_dir} holds a run, and {difference}. Undo that, or choose a new `run_dir`."
         )
-        if earlier.get("method") in TASKS:
+        if self.stored and self.stored["method"] not in METHODS:
             return UsageError(refused)
         values = configs.without_overridden(earlier | self.given, typed=self.given)
         values = {name: value for name, value in values.items() if name not in _SET_BY_AN_ENCODER}

@@ -18,6 +18,9 @@ FILES = tf.TensorSpec((None,), tf.string, "encoded")
 def write(network: keras.Model, spec: InputSpec, class_names: Sequence[str], path: Path) -> None:
     """`network` is that of a `Predictor`."""
 
+    signature = tf.TensorSpec((None, *spec.shape), tf.float32, "pixels")
+
+    @tf.function(input_signature=[signature], autograph=False)  # traced once, for all endpoints
     def outputs(pixels: tf.Tensor) -> Outputs:
         found = {k: tf.cast(v, tf.float32) for k, v in network(pixels).items() if k != "logits"}
         if class_names:
@@ -37,8 +40,7 @@ def write(network: keras.Model, spec: InputSpec, class_names: Sequence[str], pat
         """What Keras's own export offers, and its TFSMLayer looks for."""
         return outputs(pixels)["probabilities" if class_names else "embedding"]
 
-    pixels = tf.TensorSpec((None, *spec.shape), tf.float32, "pixels")
-    save(network, [(serving_default, IMAGES), (from_bytes, FILES), (serve, pixels)], path)
+    save(network, [(serving_default, IMAGES), (from_bytes, FILES), (serve, signature)], path)
 
 
 def named(classes: tf.Tensor, class_names: Sequence[str]) -> tf.Tensor:

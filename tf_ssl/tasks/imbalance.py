@@ -37,8 +37,12 @@ def long_tailed(parts: Splits, pool: Dataset, names: list[str], ratio: float, se
     return parts._replace(train=kept + taken_back, validation=validation, test=test, copies=copies)
 
 
+def is_skewed(counts: np.ndarray) -> bool:
+    return bool(counts.max() > _SKEWED * counts.min())
+
+
 def default_balance(counts: np.ndarray, for_skewed: str) -> str:
-    if counts.max() <= _SKEWED * counts.min():
+    if not is_skewed(counts):
         return "none"
     log.info(
         f"The largest class has {counts.max():,} training images and the smallest "

@@ -4,6 +4,7 @@ import statistics
 
 from tf_ssl.core.budget import Budget
 from tf_ssl.core.messages import log
+from tf_ssl.methods.table import FROZEN
 from tf_ssl.networks.pretrained import Unavailable
 from tf_ssl.runs import directory, request
 from tf_ssl.runs.config import config_of
@@ -113,7 +114,8 @@ def _encoders(
         )
     stock, size = config.stock, config.stock_size
     if "stock" not in config.given and own.encoder_spec.weights == "published":
-        if run.summary["weights_of_step"] == 0 and size in (None, own.image_size):
+        is_unchanged = run.summary["weights_of_step"] == 0 and size in (None, own.image_size)
+        if is_unchanged or own.method == FROZEN:
             encoders[STOCK] = encoders.pop(RUN)
             return encoders, [
                 "Pretraining did not improve on the stock network, so the run holds just that."

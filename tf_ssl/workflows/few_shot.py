@@ -17,7 +17,7 @@ from tf_ssl.data.splits import per_class
 from tf_ssl.evaluation import calibration, episodes
 from tf_ssl.evaluation.solvers import FewShotHead
 from tf_ssl.methods.few_shot import ProtoNet, from_examples
-from tf_ssl.methods.table import EpisodeSettings
+from tf_ssl.methods.table import FROZEN, EpisodeSettings
 from tf_ssl.runs import manifest
 from tf_ssl.runs.finished import Run
 from tf_ssl.serving.metadata import Metadata
@@ -47,7 +47,7 @@ def score(run: Run, source: Source, config: EvaluateConfig) -> tuple[Decoded, di
     groups = Groups(config.group_by or run.config.group_by, names)
     before = manifest.encoder_trained_on(run.encoder_file)
     is_trained_on = leaks.find(data.splits["all"], Groups("none"), before=before).any
-    known = [] if run.config.entry.family == "pretraining" else run.class_names
+    known = [] if run.config.entry.family in ("pretraining", FROZEN) else run.class_names
     known = run.summary.get("classes_used", known)
     is_related = leaks.related(data.splits["all"], groups, before=before) & ~is_trained_on
     is_related &= np.isin(names, known)[data.splits["all"].labels]  # a new class has no leak

@@ -23,7 +23,7 @@ from tf_ssl.evaluation.logistic import Head
 from tf_ssl.methods.baselines import Supervised
 from tf_ssl.methods.classifier import Classifier, Logits
 from tf_ssl.methods.sla import SLA
-from tf_ssl.networks.encoders import batch_norms, momentum_for
+from tf_ssl.networks.encoders import batch_norms, is_transformer, momentum_for
 from tf_ssl.runs.config import ClassificationConfig
 from tf_ssl.runs.finished import Run
 from tf_ssl.tasks import building, steps
@@ -39,7 +39,6 @@ _ADAM_RATE, _ADAM_RATES, _SGD_RATES = 7e-3, (3e-3, 1e-2), (0.02, 0.1)  # the usu
 _SHORTEST = 1e-6  # a warm-up that lasts for its `shortest_warmup` steps
 # The statistics of a few images would change the features under the probe's head.
 _AFTER_A_PROBE = {"optimizer": "adamw", "freeze_batch_norm": True, "warmup": _SHORTEST}
-_AFTER_A_PROBE |= {"encoder_rate": 0.1}
 _FROM_A_NEW_HEAD = {"optimizer": "sgd", "nesterov": True, "warmup": 0.0}
 
 
@@ -188,6 +187,7 @@ def _config(
         shortest_warmup=min(recipe.steps // 10, 10),
         balance="weights" if labels.is_balanced else "none",
         precision=precision,
+        encoder_rate=(0.01 if is_transformer(encoder.model) else 0.1) if head else 1.0,
         **(_AFTER_A_PROBE if head else _FROM_A_NEW_HEAD),
     )
 

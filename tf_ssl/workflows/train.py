@@ -10,7 +10,7 @@ from tf_ssl.core.budget import Budget
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import log
 from tf_ssl.core.settings import Settings, setting
-from tf_ssl.methods.table import TASKS
+from tf_ssl.methods.table import FROZEN, TASKS
 from tf_ssl.runs import directory, request
 from tf_ssl.runs.config import SOURCES, RunConfig
 from tf_ssl.training import cluster
@@ -35,6 +35,10 @@ def train(given: Mapping[str, Any], budget: Budget) -> tuple[Path, dict[str, Any
     # Imports wait for the checks before them, so that a mistake is reported at once.
     from tf_ssl.tasks import inputs
 
+    if asked.stored and asked.config.method == FROZEN:
+        raise UsageError(
+            f"{asked.run_dir} is a run of tf_ssl.auto. Give it as the `encoder` instead."
+        )
     if asked.stored and (summary := directory.read_summary(asked.run_dir)):
         if not given.keys().isdisjoint(SOURCES):
             inputs.read(inputs.open_sources(asked.config), asked.config, asked)

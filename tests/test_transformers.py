@@ -1,0 +1,62 @@
+import json
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+from helpers import pixels
+from transformers_format import tokens, write_dinov2
+
+import tf_ssl
+from tf_ssl.networks import vit
+
+
+@pytest.fixture(scope="module")
+def dinov2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dinov2")
+    return folder, write_dinov2(folder), tf_ssl.pretrained(f"hf:{folder}")
+
+
+@pytest.mark.parametrize("size", [(20, 20), (8, 8), (36, 14)])
+def test_the_tokens_equal_those_of_numpy_at_any_size(dinov2, size):
+    _, tensors, encoder = dinov2
+    expected = tokens(tensors, images := pixels(2, size))
+    np.testing.assert_allclose(encoder(images), expected[:, 0], atol=1e-4)
+    both = np.hstack([expected[:, 0], expected[:, 1:].mean(axis=1)])
+    np.testing.assert_allclose(vit.with_patch_mean(encoder)(images), both, atol=1e-4)
+
+
+def test_it_trains_with_byol_and_sla_and_ships_as_stock_keras_in_every_format(
+    dinov2, colours, tmp_path
+):
+    first, second = tmp_path / "byol", tmp_path / "sla"
+    sizes = {"image_size": 12, "view_size": 8, "keep_best": False}
+    tf_ssl.fit(colours, run_dir=first, method="byol", encoder=dinov2[0], steps=3, **sizes)
+    with zipfile.ZipFile(first / "encoder.keras") as archive:
+        assert b"tf_ssl" not in archive.read("config.json")
+    trained = keras.saving.load_model(first / "encoder.keras").get_weights()
+    assert all((a != b).any() for a, b in zip(trained[:3], dinov2[2].get_weights(), strict=False))
+    model = tf_ssl.fit(colours, run_dir=second, method="sla", encoder=first, steps=3)
+    for name in ("model.onnx", "model.tflite"):
+        assert "Checked against Keras" in model.export(tmp_path / name)
+
+
+def test_what_cannot_be_built_is_refused(dinov2, tmp_path):
+    with pytest.raises(ValueError, match="A transformer has no maps"):
+        tf_ssl.backbone(dinov2[2])
+    write_dinov2(tmp_path)
+    for change in ({"use_swiglu_ffn": True}, {"hidden_act": "relu"}, {"model_type": "swin"}):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": "dinov2"} | change))
+        with pytest.raises(tf_ssl.UsageError, match="no ResNet, ViT or DINOv2"):
+            tf_ssl.pretrained(f"hf:{tmp_path}")
+
+
+def test_a_download_can_be_pinned(dinov2, monkeypatch):
+    def download(repository, file, revision):
+        asked.add((repository, revision))
+        return dinov2[0] / file
+
+    asked = set()
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    tf_ssl.pretrained("hf:some/model@abc123")
+    assert asked == {("some/model", "abc123")}

@@ -1,0 +1,105 @@
+"""Semi-supervised learning on frozen features: label propagation, then self-training.
+
+The result is a linear head. Shapes: N images, with labels or without; D features, K principal
+directions, C classes.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import linalg, sparse
+from sklearn.preprocessing import normalize
+from sklearn.utils.extmath import randomized_svd
+
+from tf_ssl.data.dataset import NO_LABEL
+from tf_ssl.evaluation import logistic
+from tf_ssl.evaluation.logistic import Head
+from tf_ssl.evaluation.probes import nearest
+
+_MOST_DIRECTIONS, _NEIGHBOURS, _ROUNDS = 512, 10, 6
+_RIDGE, _LABEL_WEIGHT, _PROBE_C = 1.0, 5.0, 30.0
+
+
+class FeatureSpace:
+    """The principal directions and the neighbours of some images, which need no labels.
+
+    Args:
+        features_nd: Of every image.
+        parts: The width and the weight of each kind of features, which lie side by side.
+    """
+
+    def __init__(self, features_nd: np.ndarray, parts: Sequence[tuple[int, float]]) -> None:
+        self._mean = features_nd.mean(axis=0)
+        centred_nd = features_nd - self._mean
+        widths, weights = zip(*parts, strict=True)
+        totals = np.add.reduceat(centred_nd.var(axis=0), np.cumsum([0, *widths[:-1]]))
+        scales_d = np.repeat(weights / np.sqrt(totals + 1e-12) / np.linalg.norm(weights), widths)
+        scales_d = scales_d.astype(np.float32)
+        count = min(_MOST_DIRECTIONS, *centred_nd.shape)
+        _, lengths_k, directions_kd = randomized_svd(
+            normalize(centred_nd * scales_d), count, n_iter=2, random_state=0
+        )
+        self._plain_dk = scales_d[:, None] * directions_kd.T
+        # Whitening in full would blow up the weak directions, which are mostly noise.
+        variances_k = lengths_k**2 + np.mean(lengths_k[:50] ** 2) + 1e-12
+        self._white_dk = self._plain_dk / np.sqrt(variances_k, dtype=np.float32)
+        self._white_dk /= np.linalg.norm(centred_nd @ self._white_dk, axis=1).mean() + 1e-12
+        self._plain_nk = centred_nd @ self._plain_dk
+        self._points_nk = normalize(centred_nd @ self._white_dk)
+        rows, cosines = nearest(self._points_nk, self._points_nk, _NEIGHBOURS + 1)
+        starts = np.arange(0, rows.size + 1, rows.shape[1])
+        links = sparse.csr_array(
+            (cosines.clip(0).ravel() ** 3, rows.ravel(), starts), (len(rows),) * 2
+        )
+        links.setdiag(0)
+        self._links_nn = links + links.T
+
+    def linear_probe(self, labels_n: np.ndarray, classes: int, balanced: bool) -> Head:
+        """Fits logistic regression to the labelled images alone."""
+        known = labels_n != NO_LABEL
+        penalty = 1 / (_PROBE_C * known.sum())
+        head = logistic.fit(self._plain_nk[known], labels_n[known], classes, penalty, balanced)
+        return self._on_features(self._plain_dk @ head.kernel, head.bias)
+
+    def propagate(self, labels_n: np.ndarray, guesses_nc: np.ndarray, hidden_n: np.ndarray) -> Head:
+        """Fits to labels and pseudo-labels. The `hidden_n` images take no part, like new ones.
+
+        The first pseudo-labels are the mean of the propagated labels and of `guesses_nc`, another
+        classifier's probabilities. The classes are not forced to be of equal size.
+        """
+        classes = guesses_nc.shape[1]
+        shown = np.flatnonzero(~hidden_n)
+        points_nk, labels_n, links = (
+            self._points_nk[shown],
+            labels_n[shown],
+            self._links_nn[shown][:, shown],
+        )
+        by_degree = sparse.diags_array(1 / np.sqrt(links.sum(axis=1) + 1e-9))
+        graph_nn, known = by_degree @ links @ by_degree, labels_n != NO_LABEL
+        truth_nc = (labels_n[:, None] == np.arange(classes)).astype(np.float32)
+        scores_nc = _smoothed(truth_nc, graph_nn, 0.9)
+        scores_nc = normalize(scores_nc / (scores_nc.sum(axis=0) + 1e-12), "l1") + guesses_nc[shown]
+        for _ in range(_ROUNDS):
+            targets_nc = normalize(normalize(scores_nc, "l1") ** 2, "l1")
+            targets_nc[known] = truth_nc[known]
+            weights_n = np.where(known, _LABEL_WEIGHT, targets_nc.max(axis=1) ** 2)
+            weighted_kn = points_nk.T * np.float32(weights_n)
+            gram_kk = weighted_kn @ points_nk + _RIDGE * np.eye(len(weighted_kn))
+            kernel_kc = linalg.solve(
+                gram_kk, weighted_kn @ (targets_nc - 1 / classes), assume_a="pos"
+            )
+            scores_nc = _smoothed((points_nk @ kernel_kc + 1 / classes).clip(0), graph_nn, 0.3)
+        return self._on_features(self._white_dk @ kernel_kc, np.zeros(classes))
+
+    def _on_features(self, kernel_dc: np.ndarray, bias_c: np.ndarray) -> Head:
+        return Head(
+            kernel_dc.astype(np.float32), (bias_c - self._mean @ kernel_dc).astype(np.float32)
+        )
+
+
+def _smoothed(scores_nc: np.ndarray, graph_nn: sparse.csr_array, alpha: float) -> np.ndarray:
+    """Label spreading (Zhou et al. 2004): solves `x = alpha G x + (1 - alpha) scores`."""
+    spread_nc = scores_nc
+    for _ in range(int(np.log(0.01) / np.log(alpha))):
+        spread_nc = alpha * (graph_nn @ spread_nc) + (1 - alpha) * scores_nc
+    return spread_nc

@@ -1,0 +1,89 @@
+"""Vision transformers (Dosovitskiy et al. 2021) and DINOv2, of stock Keras layers, at any size.
+
+Shapes: B images, H x W patches, T tokens, D features, G cells along a side of the position grid.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import KerasTensor as Tensor
+from keras import layers, ops
+
+from tf_ssl.networks.blocks import normalized_pixels
+
+MARGIN = 2  # cells around the position grid, which the bicubic filter reaches into
+
+
+class Architecture(NamedTuple):
+    patch: int
+    width: int
+    depth: int
+    heads: int
+    hidden: int  # width of each block's MLP
+    grid: int  # patches along a side of the images that it was trained on
+    epsilon: float = 1e-6
+    registers: int = 0
+    has_layer_scale: bool = False
+    antialias: bool = False  # when the position embeddings are resized
+
+
+def vit(design: Architecture, normalization: tuple[Sequence[float], ...]) -> keras.Model:
+    """Returns an encoder from pixels 0-255 to the class token. It sees whole patches only."""
+    pixels, x = normalized_pixels(None, normalization)
+    patches_bhwd = layers.Conv2D(design.width, design.patch, design.patch, name="patches")(x)
+    ones_1hw1 = ops.ones_like(patches_bhwd[:1, :, :, :1])
+    rows, columns = (_resizing_weights(ones_1hw1, axis, design) for axis in (1, 2))
+    cells = ops.expand_dims(rows, -1) * ops.expand_dims(columns, -2)  # [1, H, W, G, G]
+    cells = layers.Reshape((-1, rows.shape[-1] ** 2), dtype="float32")(cells)
+    x = layers.Reshape((-1, design.width))(patches_bhwd)
+    x += layers.Dense(design.width, use_bias=False, name="positions")(cells)
+
+    # A dense layer on a constant 1 is the stock way to hold learned tokens.
+    count = 1 + design.registers
+    learned = layers.Dense(count * design.width, use_bias=False, name="learned_tokens")
+    first = layers.Reshape((count, design.width))(learned(ops.ones_like(x[:, 0, :1])))
+    x = layers.Concatenate(axis=1)([first, x])
+    for block in range(design.depth):
+        x = _block(x, design, f"block{block}")
+    tokens_btd = layers.LayerNormalization(epsilon=design.epsilon, name="tokens")(x)
+    return keras.Model(pixels, tokens_btd[:, 0], name="vit")
+
+
+def with_patch_mean(encoder: keras.Model) -> keras.Model:
+    """Returns a transformer that gives its class token and, beside it, the mean patch token."""
+    tokens_btd = encoder.get_layer("tokens").output
+    first = encoder.get_layer("learned_tokens").units // tokens_btd.shape[-1]
+    both = [tokens_btd[:, 0], layers.GlobalAveragePooling1D()(tokens_btd[:, first:])]
+    return keras.Model(encoder.input, layers.Concatenate()(both), name=encoder.name)
+
+
+def _block(x: Tensor, design: Architecture, name: str) -> Tensor:
+    def scaled(y: Tensor, number: int) -> Tensor:
+        scale = layers.DepthwiseConv1D(1, use_bias=False, name=f"{name}_scale{number}")
+        return scale(y) if design.has_layer_scale else y
+
+    y = layers.LayerNormalization(epsilon=design.epsilon, name=f"{name}_norm1")(x)
+    size = design.width // design.heads
+    x += scaled(layers.MultiHeadAttention(design.heads, size, name=f"{name}_attention")(y, y), 1)
+    y = layers.LayerNormalization(epsilon=design.epsilon, name=f"{name}_norm2")(x)
+    y = layers.Dense(design.hidden, "gelu", name=f"{name}_hidden")(y)
+    return x + scaled(layers.Dense(design.width, name=f"{name}_output")(y), 2)
+
+
+def _resizing_weights(ones_1hw1: Tensor, axis: int, design: Architecture) -> Tensor:
+    """Returns each grid cell's share in each patch along `axis`, by PyTorch's bicubic filter.
+
+    The number of patches is counted from a tensor, as a stock model cannot read its shapes.
+    """
+    ones = ops.cast(ones_1hw1[:, :, :1] if axis == 1 else ones_1hw1[:, :1], "float32")
+    step = design.grid / ops.sum(ones)
+    cells = np.arange(-MARGIN, design.grid + MARGIN, dtype=np.float32) + 0.5
+    x = ops.abs((ops.cumsum(ones, axis=axis) - 0.5) * step - cells)
+    a, x = (-0.5, x / ops.maximum(step, 1.0)) if design.antialias else (-0.75, x)
+    x = ops.minimum(x, 2.0)
+    weights = ops.where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, a * (((x - 5) * x + 8) * x - 4))
+    if design.antialias:  # which leaves the margin out
+        weights *= np.float32((cells > 0) & (cells < design.grid))
+    return weights / ops.sum(weights, axis=-1, keepdims=True)
