@@ -211,9 +211,9 @@ def test_the_recipes_are_valid():
         for data in sets:
             flags = [f"--flagfile={recipe}", f"--flagfile={data}"]
             values = command_line.parse(flags, [protocol_settings.EvaluateConfig], "")
-            protocol_settings.EvaluateConfig.of(values | {"run_dir": ["run"]}).check_for(
-                values["protocol"]
-            )
+            protocol_settings.EvaluateConfig.of(
+                {"run_dir": ["run"], "data": "own"} | values
+            ).check_for(values["protocol"])
     for name, config in re.findall(r"tfds:(\w+)/?(.*)", "".join(path.read_text() for path in sets)):
         assert not config or config in tfds.builder_cls(name).builder_configs
         assert tfds.builder_cls(name).name == name
