@@ -59,6 +59,11 @@ class Groups:
         found = (ALONE if n is None else numbers.setdefault(n, len(numbers)) for n in names)
         return np.fromiter(found, int, len(images))
 
+    def with_singles(self, images: Dataset) -> np.ndarray:
+        """As `of`, but an image that has no group gets a negative number of its own."""
+        numbers = self.of(images)
+        return np.where(numbers == ALONE, -1 - np.arange(len(images)), numbers)
+
     def are_generic(self, names: Set[str], others: Set[str]) -> bool:
         """Guessed groups that are all on both sides are kinds, such as day/ and night/.
 

@@ -58,16 +58,12 @@ def from_file(name: str) -> keras.Model:
     return model
 
 
-def trained_size(name: str) -> int:
-    """Returns the side of the images that the network was trained on."""
+def input_sizes(name: str) -> tuple[int, int]:
+    """Returns the side that the network was trained at, and what a side must be a multiple of."""
     if name.startswith(catalog.APPLICATIONS_PREFIX):
-        return 224  # true of most, and all take it
-    return hub.read_config(name)["side"]
-
-
-def patch_size(name: str) -> int:
-    """Returns what the side of the input should be a multiple of."""
-    return 1 if name.startswith(catalog.APPLICATIONS_PREFIX) else hub.read_config(name)["patch"]
+        return 224, 1  # true of most, and all take it
+    config = hub.read_config(name)
+    return config["side"], config["patch"]
 
 
 def from_applications(name: str) -> keras.Model:

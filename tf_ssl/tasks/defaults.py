@@ -45,11 +45,8 @@ def with_encoder(config: C, side: int, count: int, on_gpu: bool) -> C:
 def image_size(encoder: str, side: int, on_gpu: bool) -> int:
     if (spec := catalog.spec_of(encoder)).weights == "published":
         # Enlarged further, small images cost a CPU much more and gain little.
-        trained = pretrained.trained_size(encoder)
-        size, patch = (
-            trained if on_gpu else min(max(side, 96), trained),
-            pretrained.patch_size(encoder),
-        )
+        trained, patch = pretrained.input_sizes(encoder)
+        size = trained if on_gpu else min(max(side, 96), trained)
         return max(round(size / patch), 1) * patch
     return min(max(side, 16), spec.usual_sides[on_gpu])
 

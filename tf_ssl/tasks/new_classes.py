@@ -7,7 +7,7 @@ import numpy as np
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import log, names_text
 from tf_ssl.data.dataset import Dataset
-from tf_ssl.data.groups import ALONE, Groups
+from tf_ssl.data.groups import Groups
 from tf_ssl.data.sampling import Episode, can_be_spared
 
 _STRAY_COPIES, _STRAY_SHARE = 9, 0.1  # CIFAR-100 has some images under two classes
@@ -65,6 +65,5 @@ def report_groups(images: Dataset, groups: Groups, class_names: Sequence[str], s
 
 def groups_of(images: Dataset, groups: Groups) -> np.ndarray | None:
     """Numbers the groups; an image that has none is its own."""
-    numbers = groups.of(images)
-    is_alone = numbers == ALONE
-    return None if is_alone.all() else np.where(is_alone, -1 - np.arange(len(images)), numbers)
+    numbers = groups.with_singles(images)
+    return None if (numbers < 0).all() else numbers

@@ -181,9 +181,10 @@ def _fit_heads(found: _Embedded, kinds: Any, data: sources.Decoded, seed: int) -
         }
         name = heads.chosen(logits, scored.labels, metric)
         calibrated = calibration.fit(logits[name], scored.labels)
+    whole = {k: ways[k](nothing) for k in (ways if found.test else [name])}
     if found.test:
-        logits = {k: fit(nothing)(found.test_features) for k, fit in ways.items()}
-    return _Fitted(name, ways[name](nothing), calibrated, metric, found.test or scored, logits)
+        logits = {k: head(found.test_features) for k, head in whole.items()}
+    return _Fitted(name, whole[name], calibrated, metric, found.test or scored, logits)
 
 
 def _record_scores(

@@ -9,7 +9,7 @@ from scipy import special
 from tf_ssl.analysis.propagation import FeatureSpace
 from tf_ssl.data import leaks
 from tf_ssl.data.dataset import NO_LABEL, Dataset
-from tf_ssl.data.groups import ALONE, Groups
+from tf_ssl.data.groups import Groups
 from tf_ssl.data.sampling import rank_in_class
 from tf_ssl.evaluation import logistic, metrics
 from tf_ssl.evaluation.logistic import Head
@@ -59,8 +59,7 @@ def ways_to_fit(
 
 def folds_of(images: Dataset, groups: Groups, seed: int) -> list[Fold]:
     """Deals out each class's groups in turn. Too few subfolders are taken for no groups."""
-    numbers = groups.of(images)
-    numbers = np.where(numbers == ALONE, -1 - np.arange(len(images)), numbers)
+    numbers = groups.with_singles(images)
     _, first, group_of = np.unique(numbers, return_index=True, return_inverse=True)
     turn = rank_in_class(images.labels[first], np.random.default_rng(seed)) + images.labels[first]
     folds = []
