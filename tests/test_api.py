@@ -26,7 +26,7 @@ from PIL import Image, ImageOps
 import tf_ssl
 from tf_ssl import embed, predict
 from tf_ssl.__main__ import COMMANDS
-from tf_ssl.data import decoding, in_graph
+from tf_ssl.data.decoders import decoding, in_graph
 from tf_ssl.training.checkpoints import Checkpointing
 
 

@@ -15,7 +15,8 @@ from tf_ssl.analysis.propagation import FeatureSpace
 from tf_ssl.data.groups import Groups
 from tf_ssl.data.spec import CacheSettings
 from tf_ssl.evaluation.feature_cache import FeatureCache
-from tf_ssl.networks import catalog, hub
+from tf_ssl.networks import catalog
+from tf_ssl.networks.published import hub
 from tf_ssl.workflows.auto import heads
 
 

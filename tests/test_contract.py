@@ -90,6 +90,20 @@ def test_an_overflow_on_one_replica_skips_the_step_on_all(two_replicas):
     assert_all_close(values(model.trainable_weights), before, atol=0)
 
 
+def test_muon_resumes_exactly_with_accumulation_and_agrees_on_two_replicas(two_replicas, tmp_path):
+    def fit(strategy, *callbacks):
+        with strategy.scope():
+            model = new_model("supervised", tf_ssl.Accumulate(tf_ssl.Muon(0.05), 2))
+        model.fit(IMAGES, LABELS, 4, callbacks=callbacks, verbose=0)
+        return values(model.weights)
+
+    with pytest.raises(Crash):
+        fit(two_replicas, tf_ssl.Resume(tmp_path, seconds=0), CrashAt(3))
+    whole = fit(two_replicas)
+    assert_all_close(fit(two_replicas, tf_ssl.Resume(tmp_path), CrashAt(0)), whole, atol=0)
+    assert_all_close(fit(tf.distribute.get_strategy()), whole, atol=1e-4)
+
+
 @every_method
 def test_accumulation_on_several_replicas_is_refused_by_name(method, two_replicas):
     with two_replicas.scope():

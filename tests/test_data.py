@@ -12,7 +12,8 @@ from PIL import Image
 
 import tf_ssl
 from tf_ssl.core.errors import UsageError
-from tf_ssl.data import batching, in_graph, sources, splits
+from tf_ssl.data import batching, sources, splits
+from tf_ssl.data.decoders import in_graph
 from tf_ssl.data.groups import Groups
 
 

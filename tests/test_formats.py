@@ -17,8 +17,8 @@ from PIL import Image
 from sklearn.preprocessing import normalize
 
 from tf_ssl import embed, predict
-from tf_ssl.data import decoding, in_graph
-from tf_ssl.data.decoding import UnreadableImage
+from tf_ssl.data.decoders import decoding, in_graph
+from tf_ssl.data.decoders.decoding import UnreadableImage
 from tf_ssl.data.spec import InputSpec
 
 pillow_heif.register_heif_opener()  # to write such files; reading them needs no plugin

@@ -9,6 +9,8 @@ from tensorflow.python.framework import kernels
 
 import tf_ssl
 from tf_ssl.networks.precision import computing_in
+from tf_ssl.tasks import steps
+from tf_ssl.training import replicas
 
 # Graph plumbing, which the runtime resolves and no kernel runs.
 PLUMBING = {"Placeholder", "NoOp", "If", "StatelessIf", "While", "StatelessWhile"}
@@ -23,7 +25,7 @@ def compiled(method, precision):
         model, optimizer = tf_ssl.SimCLR(encoder), keras.optimizers.AdamW()
     else:
         augment = tf_ssl.Augment(8, padding=1, cutout=2, autoaugment=True)
-        model, optimizer = tf_ssl.SLA(encoder, 3, augment=augment, cutmix=0.5), tf_ssl.SGD(0.1)
+        model, optimizer = tf_ssl.SLA(encoder, 3, augment=augment, cutmix=0.5), tf_ssl.Muon(0.1)
     if precision == "mixed_float16":
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
     model.compile(optimizer)
@@ -80,3 +82,42 @@ def test_a_step_in_mixed_precision_compiles_with_xla(method, precision):
         loss = model.fit(pixels(8), np.arange(8) % 3, batch_size=4, verbose=0).history["loss"]
     assert model.jit_compile
     assert 0 < np.float32(loss)[0] < 20
+
+
+def test_draws_are_the_same_with_xla_and_without():
+    compiled = tf.function(lambda step: replicas.shared_draws(99, (5, step)), jit_compile=True)
+    for step in map(tf.constant, (-8, 0, 12345)):
+        expected = tf.random.stateless_uniform([99], [5, step])  # which stored runs were drawn by
+        np.testing.assert_array_equal(replicas.shared_draws(99, (5, step)), expected)
+        np.testing.assert_array_equal(compiled(step), expected)
+
+
+@pytest.mark.parametrize("words", ["OOM when allocating tensor", "Out of memory while trying"])
+def test_running_out_of_memory_gets_advice_in_the_words_of_either_runtime(words, tmp_path):
+    with pytest.raises(tf_ssl.UsageError, match="does not fit"):  # noqa: SIM117
+        with steps.failures_explained(tmp_path, None, ""):
+            raise tf.errors.ResourceExhaustedError(None, None, words)
+
+
+def test_determinism_is_asked_for_unless_xla_would_refuse_it():
+    model = compiled("byol", "float32")
+    assert steps.can_repeat_exactly(model)
+    model.jit_compile = True
+    assert not steps.can_repeat_exactly(model)
+
+
+def test_accumulated_gradients_are_reduced_in_the_update_alone(two_replicas, monkeypatch):
+    def counted(*arguments, **options):
+        graphs.append(tf.compat.v1.get_default_graph().name)
+        return reduce(*arguments, **options)
+
+    graphs, reduce = [], two_replicas.extended._batch_reduce_to
+    monkeypatch.setattr(two_replicas.extended, "_batch_reduce_to", counted)
+    with two_replicas.scope():
+        weights = [keras.Variable(np.ones(3, np.float32)) for _ in range(5)]
+        (optimizer := tf_ssl.Accumulate(tf_ssl.SGD(1.0), 2)).build(weights)
+    step = tf.function(lambda: two_replicas.run(lambda: optimizer.apply([tf.ones(3)] * 5, weights)))
+    step(), step()
+    assert weights[0].numpy()[0] == -1
+    assert len(graphs) == 1
+    assert "cond" in graphs[0]

@@ -37,12 +37,40 @@ def test_steps_match_numpy(kind, shape):
     np.testing.assert_allclose(actual, weight, atol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(3, 3, 2, 4), (1, 1, 2, 6)])
+def test_muon_moves_a_kernel_as_numpy_does_through_singular_values(shape):
+    rng = np.random.default_rng(0)
+    start, gradients, rates = rng.normal(size=shape), rng.normal(size=(4, *shape)), rng.random(4)
+    weight, momentum, size = start, 0, np.linalg.norm(start)
+    for gradient, rate in zip(gradients, rates, strict=True):
+        momentum = 0.8 * momentum + gradient
+        left, values, right = np.linalg.svd(
+            (gradient + 0.8 * momentum).reshape(-1, shape[3]), False
+        )
+        values /= np.linalg.norm(values)
+        for _ in range(3):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        weight = weight - rate * size / shape[3] ** 0.5 * (left * values @ right).reshape(shape)
+        weight *= size / np.linalg.norm(weight)
+    actual = descend(tf_ssl.Muon(weight_decay=0.3), start, gradients, rates)[-1]
+    np.testing.assert_allclose(actual, weight, atol=1e-4)
+
+
+@pytest.mark.parametrize(("shape", "decay"), [((5,), 0), ((4, 3), 0.3), ((3, 3, 2, 1), 0.3)])
+def test_muon_moves_other_weights_as_adamw_does(shape, decay):
+    rng = np.random.default_rng(0)
+    start, gradients, rates = rng.normal(size=shape), rng.normal(size=(4, *shape)), rng.random(4)
+    expected = descend(keras.optimizers.AdamW(1.0, decay, beta_2=0.99), start, gradients, rates / 4)
+    actual = descend(tf_ssl.Muon(weight_decay=0.3, adam_share=0.25), start, gradients, rates)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(("weight", "gradient", "expected"), [(0, 2, -2), (3, 0, 3), (0, 0, 0)])
 def test_lars_skips_its_ratio_when_a_norm_is_zero(weight, gradient, expected):
     assert descend(tf_ssl.LARS(), [[weight]], [[[gradient]]], [1.0]).item() == expected
 
 
-@pytest.mark.parametrize("kind", [tf_ssl.LARS, tf_ssl.SGD])
+@pytest.mark.parametrize("kind", [tf_ssl.LARS, tf_ssl.SGD, tf_ssl.Muon])
 def test_optimizers_train_a_stock_model_and_round_trip(kind):
     model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(4, 1)])
     optimizer = kind(tf_ssl.warmup_cosine(0.5, 10), weight_decay=0.01, momentum=0.5)

@@ -8,7 +8,8 @@ from helpers import pixels
 from transformers_format import tokens, write_dinov2
 
 import tf_ssl
-from tf_ssl.networks import vit
+from tf_ssl.networks import encoders
+from tf_ssl.networks.published import vit
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +42,41 @@ def test_it_trains_with_byol_and_sla_and_ships_as_stock_keras_in_every_format(
         assert "Checked against Keras" in model.export(tmp_path / name)
 
 
-def test_what_cannot_be_built_is_refused(dinov2, tmp_path):
-    with pytest.raises(ValueError, match="A transformer has no maps"):
-        tf_ssl.backbone(dinov2[2])
+@pytest.mark.parametrize("size", [(20, 20), (9, 14)])
+def test_the_backbone_lays_the_patch_tokens_out_as_a_map(dinov2, size):
+    images, rows, columns = pixels(2, size), *(-(-side // 4) for side in size)
+    expected = tokens(dinov2[1], np.pad(images, [(0, 0), (2, 1), (2, 1), (0, 0)]))[:, 1:]
+    maps = tf_ssl.backbone(encoders.at_shape(dinov2[2], (8, 8, 3)))(images)
+    np.testing.assert_allclose(maps["stride_4"], expected.reshape(2, rows, columns, -1), atol=1e-4)
+
+
+def test_each_block_learns_more_slowly_than_the_one_above(dinov2):
+    def changes(*pace):
+        keras.utils.set_random_seed(0)
+        model = tf_ssl.Supervised(encoder := tf_ssl.pretrained(f"hf:{dinov2[0]}"), 2)
+        model.build((None, 8, 8, 3))
+        model.class_head.set_weights([np.eye(encoder.output_shape[1], 2), np.zeros(2)])
+        model.compile(tf_ssl.SGD(1.0))
+        model.pace_encoder(*pace)
+        model.fit(pixels(4), np.arange(4) % 2, verbose=0)
+        names = ("patches", "block0_output", "tokens")
+        pairs = (
+            [m.get_layer(name).get_weights()[0] for m in (encoder, dinov2[2])] for name in names
+        )
+        return np.array([np.linalg.norm(new - old) for new, old in pairs])
+
+    np.testing.assert_allclose(changes(0.8, 0, 0.5) / changes(), [0.4, 0.8, 0.8], rtol=1e-3)
+
+
+def test_what_cannot_be_built_is_refused(tmp_path):
+    image = keras.Input((4, 4, 3))
+    foreign = keras.Model(image, keras.layers.MultiHeadAttention(1, 2)(image, image))
+    with pytest.raises(ValueError, match="A transformer must be"):
+        tf_ssl.backbone(foreign)
     write_dinov2(tmp_path)
     for change in ({"use_swiglu_ffn": True}, {"hidden_act": "relu"}, {"model_type": "swin"}):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": "dinov2"} | change))
-        with pytest.raises(tf_ssl.UsageError, match="no ResNet, ViT or DINOv2"):
+        with pytest.raises(tf_ssl.UsageError, match="no ResNet, ViT, DINOv2"):
             tf_ssl.pretrained(f"hf:{tmp_path}")
 
 

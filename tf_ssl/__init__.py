@@ -37,7 +37,7 @@ if not _starting_command:
     from tf_ssl.networks.few_shot import conv4, resnet12
     from tf_ssl.networks.pretrained import pretrained
     from tf_ssl.networks.resnet import resnet
-    from tf_ssl.optimizers import LARS, SGD, warmup_cosine
+    from tf_ssl.optimizers import LARS, SGD, Muon, warmup_cosine
 
     if keras.backend.backend() == "tensorflow":  # these need it
         from tf_ssl.serving.predictor import Predictions, Predictor
@@ -58,6 +58,7 @@ __all__ = [
     "MetaOptNet",
     "Method",
     "MultiTask",
+    "Muon",
     "Predictions",
     "Predictor",
     "ProtoNet",

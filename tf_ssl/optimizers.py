@@ -19,11 +19,7 @@ class _CoupledMomentum(keras_compat.Optimizer):
     def __init__(
         self, learning_rate: float | Schedule, weight_decay: float, momentum: float, **kwargs: Any
     ) -> None:
-        if not 0 <= momentum < 1:
-            raise ValueError(f"`momentum` must be in [0, 1). Received: momentum={momentum}.")
-        if isinstance(learning_rate, int):
-            learning_rate = float(learning_rate)
-        super().__init__(learning_rate=learning_rate, weight_decay=weight_decay, **kwargs)
+        super().__init__(_checked(learning_rate, momentum), weight_decay=weight_decay, **kwargs)
         self.momentum = momentum
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
@@ -120,12 +116,105 @@ class LARS(_CoupledMomentum):
         if len(weight.shape) <= 1:
             return gradient
         step = gradient + decay * weight
-        weight_norm, step_norm = (ops.sqrt(ops.sum(ops.square(x))) for x in (weight, step))
+        weight_norm, step_norm = _norm(weight), _norm(step)
         adapts = ops.logical_and(weight_norm > 0, step_norm > 0)
         return step * ops.where(adapts, self.trust * weight_norm / step_norm, 1.0)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "trust": self.trust}
+
+
+@keras.saving.register_keras_serializable("tf_ssl")
+class Muon(keras_compat.Optimizer):
+    """Muon (Jordan 2024) for the kernels of convolutions, and AdamW for all other weights.
+
+    A kernel's gradient, with Nesterov's momentum, is made nearly orthogonal as a matrix of one row
+    per filter. The kernel steps along that, in proportion to its own size, and is then brought back
+    to that size. This suits convolutions that batch norm follows. `keras.optimizers.Muon` gives
+    convolutions to AdamW.
+
+    Args:
+        learning_rate: A number or a schedule: the length of a filter's step, as a share of its own.
+        weight_decay: AdamW's, on weights of two or more dimensions.
+        momentum: Of the kernels, from 0 to below 1.
+        adam_share: AdamW's rate, as a share of `learning_rate`.
+
+    >>> kernel = keras.Variable([[[[3.0, 0.0], [0.0, 4.0]]]])
+    >>> _ = Muon(0.1).apply([ops.ones((1, 1, 2, 2))], [kernel])
+    >>> round(float(ops.sum(kernel**2)))  # its size stays
+    25
+    """
+
+    def __init__(
+        self,
+        learning_rate: float | Schedule = 0.1,
+        weight_decay: float = 0.0,
+        momentum: float = 0.8,
+        adam_share: float = 0.025,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(_checked(learning_rate, momentum), weight_decay=weight_decay, **kwargs)
+        self.momentum, self.adam_share = momentum, adam_share
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        if self.built:
+            return
+        super().build(variables)
+        self._momenta = self.add_optimizer_variables(variables, "momentum")
+        self._velocities: list[Any] = [
+            # A depthwise kernel has one row, and nothing to be made orthogonal.
+            None
+            if each.ndim == 4 and each.shape[-1] > 1
+            else self.add_variable_from_reference(each, "velocity")
+            for each in variables
+        ]
+        self._decays = [self.decay_of(each) * (each.ndim > 1) for each in variables]
+
+    def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
+        index, rate = self.index_of(variable), ops.cast(learning_rate, variable.dtype)
+        gradient = ops.add(ops.zeros_like(variable), ops.cast(gradient, variable.dtype))  # dense
+        step = self._kernel_step if self._velocities[index] is None else self._adam_step
+        self.assign(variable, step(index, gradient, ops.convert_to_tensor(variable), rate))
+
+    def _kernel_step(self, index: int, gradient: Tensor, kernel: Tensor, rate: Tensor) -> Tensor:
+        momentum = self._momenta[index] * self.momentum + gradient
+        self.assign(self._momenta[index], momentum)
+        filters, size = kernel.shape[-1], ops.maximum(_norm(kernel), 1e-3)
+        direction = _orthogonalized(ops.reshape(gradient + self.momentum * momentum, (-1, filters)))
+        moved = kernel - rate * size / filters**0.5 * ops.reshape(direction, kernel.shape)
+        return moved * (size / (_norm(moved) + 1e-12))
+
+    def _adam_step(self, index: int, gradient: Tensor, weight: Tensor, rate: Tensor) -> Tensor:
+        count = ops.cast(self.iterations + 1, weight.dtype)
+        mean = 0.9 * self._momenta[index] + 0.1 * gradient
+        square = 0.99 * self._velocities[index] + 0.01 * ops.square(gradient)
+        self.assign(self._momenta[index], mean)
+        self.assign(self._velocities[index], square)
+        step = mean / (1 - 0.9**count) / (ops.sqrt(square / (1 - 0.99**count)) + 1e-7)
+        return weight - rate * self.adam_share * (step + self._decays[index] * weight)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "momentum": self.momentum, "adam_share": self.adam_share}
+
+
+def _orthogonalized(matrix: Tensor) -> Tensor:
+    """Three Newton-Schulz steps, which bring all but the smallest singular values near 1."""
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    x = (ops.transpose(matrix) if is_tall else matrix) / (_norm(matrix) + 1e-12)
+    for _ in range(3):
+        gram = x @ ops.transpose(x)
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    return ops.transpose(x) if is_tall else x
+
+
+def _norm(x: Tensor) -> Tensor:
+    return ops.sqrt(ops.sum(ops.square(x)))
+
+
+def _checked(learning_rate: float | Schedule, momentum: float) -> float | Schedule:
+    if not 0 <= momentum < 1:
+        raise ValueError(f"`momentum` must be in [0, 1). Received: momentum={momentum}.")
+    return float(learning_rate) if isinstance(learning_rate, int) else learning_rate
 
 
 def warmup_cosine(peak: float, steps: int, warmup_steps: int = 0) -> Schedule:

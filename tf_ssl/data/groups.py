@@ -8,7 +8,7 @@ import numpy as np
 
 from tf_ssl.core.errors import UsageError
 from tf_ssl.data.dataset import Dataset
-from tf_ssl.data.decoding import has_image_suffix
+from tf_ssl.data.decoders.decoding import has_image_suffix
 from tf_ssl.data.layouts import spelling, table
 from tf_ssl.data.spec import TABLE
 

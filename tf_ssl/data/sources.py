@@ -12,10 +12,11 @@ from PIL import Image
 
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import log, report_skipped
-from tf_ssl.data import cache, deep
+from tf_ssl.data import cache
 from tf_ssl.data.annotations import pairing
 from tf_ssl.data.dataset import NO_LABEL, Dataset
-from tf_ssl.data.decoding import FORMATS, UnreadableImage, has_image_suffix, stored_size
+from tf_ssl.data.decoders import deep
+from tf_ssl.data.decoders.decoding import FORMATS, UnreadableImage, has_image_suffix, stored_size
 from tf_ssl.data.layouts import catalogs, files, folders, labels_file, layout, spelling
 from tf_ssl.data.listing import LABEL_SEPARATOR, Source, Split, label_set
 from tf_ssl.data.spec import (

@@ -12,7 +12,7 @@ from PIL import Image
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import progress_bar
 from tf_ssl.data import cache
-from tf_ssl.data.decoding import Picture, UnreadableImage, read_image
+from tf_ssl.data.decoders.decoding import Picture, UnreadableImage, read_image
 from tf_ssl.data.listing import Split, digest
 from tf_ssl.data.spec import CacheSettings, InputSpec
 from tf_ssl.version import VERSION

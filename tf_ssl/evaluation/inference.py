@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import ops
 
 from tf_ssl.data.dataset import Dataset
-from tf_ssl.data.in_graph import centre
+from tf_ssl.data.decoders.in_graph import centre
 from tf_ssl.data.spec import InputSpec
 from tf_ssl.training.processor import pad_lone_image
 

@@ -20,6 +20,8 @@ from tf_ssl.networks.heads import mlp
 if ON_TENSORFLOW:
     from tf_ssl.training import fitting, replicas
 
+_BATCHES_BETWEEN_CHECKS = 32
+
 
 @keras.saving.register_keras_serializable("tf_ssl")
 class BYOL(TwoViews):
@@ -122,6 +124,9 @@ class TargetEMA(keras.callbacks.Callback):
         self._move = replicas.on_every_replica(self.model, self.model.target.update)
         self._updates = self._updates_so_far()
         self._batches_per_epoch = self.params["steps"]
+        # A batch that is accumulated, or skipped after an overflow, is no update.
+        is_wrapped = hasattr(self.model.optimizer, "inner_optimizer")
+        self._updates_every_batch = not is_wrapped and fitting.batches_per_update(self.model) == 1
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._batches, self._last_update = 0, math.inf
@@ -133,8 +138,10 @@ class TargetEMA(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches += 1
-        # A batch that was accumulated, or skipped after an overflow, is no update.
-        if (updates := self._updates_so_far()) > self._updates:
+        # Asking the optimizer waits for the device. A run that is short of time moves its count on.
+        is_counted = self._updates_every_batch and self._batches % _BATCHES_BETWEEN_CHECKS
+        updates = self._updates + 1 if is_counted else self._updates_so_far()
+        if updates > self._updates:
             self._move(keras.ops.convert_to_tensor(1 - self.tau(self._updates), "float32"))
             self._updates = updates
 

@@ -41,6 +41,7 @@ class Classifier(Method):
         class_names: One per class, for exported models. The default is the indices as text.
         augment: A layer for random augmentation, such as `Augment(32)`. The default is none.
         cutmix: Chance of CutMix in each batch, after `augment`.
+        label_smoothing: Share of a training target that is spread over all labels.
         balance: A `Balance`, for classes of very unequal size.
         **kwargs: `preprocess` and `seed`, as for `Method`.
 
@@ -65,6 +66,7 @@ class Classifier(Method):
         class_names: Sequence[str] | None = None,
         augment: keras.Layer | None = None,
         cutmix: float = ClassifierSettings.cutmix,
+        label_smoothing: float = ClassifierSettings.label_smoothing,
         balance: Balance | None = None,
         **kwargs: Any,
     ) -> None:
@@ -78,7 +80,8 @@ class Classifier(Method):
                 "A classifier needs at least 2 classes, and one name for each if any. "
                 f"Received: num_classes={num_classes} and {len(self.class_names)} names."
             )
-        self.augment, self.cutmix = augment, ClassifierSettings(cutmix=cutmix).cutmix
+        ClassifierSettings(cutmix=cutmix, label_smoothing=label_smoothing)  # which checks them
+        self.augment, self.cutmix, self.label_smoothing = augment, cutmix, label_smoothing
         if balance and len(balance.counts) != num_classes:
             raise ValueError(f"`balance` needs {num_classes} counts. Received: {balance.counts}.")
         self.balance = balance
@@ -95,13 +98,16 @@ class Classifier(Method):
 
         That axis holds the classes, or SLA's joint labels, which count as their class does.
         """
+        soft = targets
+        if training and self.label_smoothing:
+            soft = (1 - self.label_smoothing) * targets + self.label_smoothing / targets.shape[-1]
         if not (self.balance and training):
-            return cross_entropy(logits, targets)
+            return cross_entropy(logits, soft)
         per_class = targets.shape[-1] // self.num_classes
         margins, weights = (
             x.repeat(per_class) for x in (self.balance.margins, self.balance.weights)
         )
-        loss = cross_entropy(ops.cast(logits, "float32") - targets * margins, targets)
+        loss = cross_entropy(ops.cast(logits, "float32") - targets * margins, soft)
         if self.balance.reweight_from is None:
             return loss
         # The optimizer's count is read in the graph, and checkpoints hold it.
@@ -231,6 +237,7 @@ class Classifier(Method):
 
     def get_config(self) -> dict[str, Any]:
         own = {"augment": self.augment, "cutmix": self.cutmix, "balance": self.balance}
+        own |= {"label_smoothing": self.label_smoothing}
         own |= {"class_names": list(self.class_names), "transforms": list(self.transforms)}
         return {**super().get_config(), "num_classes": self.num_classes, **own}
 

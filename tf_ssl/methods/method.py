@@ -11,6 +11,7 @@ from tf_ssl.augment.layer import Augmentation
 from tf_ssl.core import keras_compat
 from tf_ssl.data.sampling import Episode
 from tf_ssl.networks import encoders
+from tf_ssl.networks.published import vit
 
 # The objectives run on other backends too; `fit` does not.
 if ON_TENSORFLOW := keras.backend.backend() == "tensorflow":
@@ -62,7 +63,7 @@ class Method(keras_compat.Model, metaclass=_BuildsEarly):
     encoder: keras.Model
     image_shape: tuple[Any, Any, int]  # of what the encoder is shown
     _preprocess: encoders.Preprocess | None
-    _encoder_pace: tuple[float, int] = (1, 0)
+    _encoder_pace: tuple[list[float], int] | None = None
 
     if ON_TENSORFLOW:
         fit, evaluate, predict_step = fitting.fit, fitting.evaluate, replicas.predict_step
@@ -144,13 +145,21 @@ class Method(keras_compat.Model, metaclass=_BuildsEarly):
 
     def minimize(self, objective: Callable[[], Any]) -> Any:
         """Takes one optimizer step on `objective()`: a loss per image, or that and more."""
-        result = replicas.minimize(self, objective, *self._encoder_pace)
+        result = replicas.minimize(self, objective, self._encoder_pace)
         self.step.assign_add(1)
         return result
 
-    def pace_encoder(self, share: float = 1.0, after_updates: int = 0) -> None:
-        """Gives the encoder `share` of the heads' learning rate, and none for `after_updates`."""
-        self.set_untracked(_encoder_pace=(share, after_updates), train_function=None)
+    def pace_encoder(
+        self, share: float = 1.0, after_updates: int = 0, layer_decay: float = 1.0
+    ) -> None:
+        """Gives the encoder `share` of the heads' learning rate, and none for `after_updates`.
+
+        Each block of a transformer gets `layer_decay` times the rate of the one above it.
+        """
+        shares = [share * layer_decay**count for count in vit.blocks_above(self.encoder)]
+        is_paced = after_updates or any(each != 1 for each in shares)
+        pace = (shares, after_updates) if is_paced else None
+        self.set_untracked(_encoder_pace=pace, train_function=None)
 
     def across_replicas(self, local: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the rows of all replicas, with their gradients, and the places of our own."""

@@ -48,6 +48,9 @@ class ClassifierSettings(MethodSettings):
     """Classifiers: supervised, da, mt and sla."""
 
     cutmix: float = setting("Chance of CutMix in each batch; 0.5 is usual.", 0.0, low=0, high=1)
+    label_smoothing: float = setting(
+        "Share of a target that is spread over all labels.", 0.0, low=0, high=0.5
+    )
 
 
 class TransformSettings(ClassifierSettings):

@@ -1,5 +1,6 @@
 """Keras layers, set up as the papers' PyTorch code has them."""
 
+import statistics
 from collections.abc import Sequence
 
 import keras
@@ -31,17 +32,20 @@ def convolution(x: Tensor, channels: int, kernel: int, stride: int, name: str) -
 
 
 def normalized_pixels(
-    image_size: int | None, normalization: str | tuple[Sequence[float], ...]
+    image_size: int | None, normalization: str | tuple[Sequence[float], ...], channels: int = 3
 ) -> tuple[Tensor, Tensor]:
     """Returns an input for pixels 0-255, and that input normalised."""
-    pixels = keras.Input((image_size, image_size, 3), name="pixels")
+    pixels = keras.Input((image_size, image_size, channels), name="pixels")
     if isinstance(normalization, str):
         if normalization not in catalog.NORMALIZATIONS:
             raise ValueError(
                 f"`normalization` must be imagenet or symmetric. Received: {normalization!r}."
             )
         normalization = catalog.NORMALIZATIONS[normalization]
-    means, deviations = normalization
+    means, deviations = (
+        each if len(each) == channels else [statistics.mean(each)] * channels
+        for each in normalization
+    )
     x = layers.Rescaling(
         scale=[1 / (255 * deviation) for deviation in deviations],
         offset=[-mean / deviation for mean, deviation in zip(means, deviations, strict=True)],

@@ -17,10 +17,10 @@ _BLOCKS = {
     200: (3, 24, 36, 3),
 }
 NAMES = ", ".join(f"resnet{depth}" for depth in _BLOCKS) + " (each also as x2, x3, x4), "
-NAMES += "wrn40_2, conv4, resnet12"
+NAMES += "fastnet (also as x2, x3, x4), wrn40_2, conv4, resnet12"
 HUB_PREFIX, APPLICATIONS_PREFIX = "hf:", "keras:"
 STOCK, DINOV2 = "hf:timm/resnet18.a1_in1k", "hf:facebook/dinov2-small"
-RESNET50 = "hf:timm/resnet50.a1_in1k"
+RESNET50, MOBILENET = "hf:timm/resnet50.a1_in1k", "hf:timm/mobilenetv3_small_100.lamb_in1k"
 LARGEST_SIDE_FOR_SMALL_STEM = 64
 # Each channel's mean and standard deviation, as shares of white.
 NORMALIZATIONS = {
@@ -42,13 +42,14 @@ class EncoderSpec(NamedTuple):
 
 
 _NEW, _PRETRAINED = "tf_ssl.networks.resnet:by_name", "tf_ssl.networks.pretrained:"
-_FLAT = "tf_ssl.networks.few_shot:by_name"
+_FLAT, _FAST = "tf_ssl.networks.few_shot:by_name", "tf_ssl.networks.fastnet:by_name"
 ENCODERS = (
-    EncoderSpec(f"{HUB_PREFIX}.*", "tf_ssl.networks.hub:load", "published"),
+    EncoderSpec(f"{HUB_PREFIX}.*", "tf_ssl.networks.published.hub:load", "published"),
     EncoderSpec(f"{APPLICATIONS_PREFIX}.*", _PRETRAINED + "from_applications", "published"),
     EncoderSpec(r".*\.keras", _PRETRAINED + "from_file", "file"),
     EncoderSpec(r"resnet(8|20|32)(x[1-4])?|wrn40_2", _NEW, is_small=True, usual_sides=(48, 48)),
     EncoderSpec(r"resnet(18|34|50|101|152|200)(x[1-4])?", _NEW),
+    EncoderSpec(r"fastnet(x[1-4])?", _FAST, is_small=True, smallest_side=16, usual_sides=(48, 64)),
     EncoderSpec("conv4", _FLAT, None, True, False, smallest_side=16, usual_sides=(48, 48)),
     EncoderSpec("resnet12", _FLAT, is_pooled=False, smallest_side=16, usual_sides=(84, 84)),
 )

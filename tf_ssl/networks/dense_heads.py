@@ -47,7 +47,7 @@ def light_box_head(side: int, channels: int) -> keras.Model:
     return keras.Sequential([keras.Input((side, side, channels)), layers.Flatten(), *hidden])
 
 
-def upsampled(maps: Tensor, stride: int, seen: tuple, size: tuple) -> Tensor:
+def upsampled(maps: Tensor, stride: float, seen: tuple, size: tuple) -> Tensor:
     """Interpolates `maps` of an input of the size `seen` bilinearly, to `size`: float32.
 
     A feature is centred on the pixel at `stride` times its place. Stretching the map to fit would

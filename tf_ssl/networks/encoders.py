@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import keras
+import numpy as np
 from keras import KerasTensor as Tensor
 from keras import layers
 
@@ -74,6 +75,24 @@ def at_shape(encoder: keras.Model, shape: tuple[int, int, int]) -> keras.Model:
     return keras.Model(pixels, encoder(pixels), name=f"{encoder.name}_at_{shape[0]}")
 
 
+def with_channels(encoder: keras.Model, count: int) -> keras.Model:
+    """Returns an RGB `encoder` behind a trainable layer that mixes `count` channels into three.
+
+    At the start, channels 1, 4, 7... are averaged to red, 2, 5, 8... to green, and the others to
+    blue. That equals repeating the first layer's filters over the channels, as timm does.
+    """
+    if encoder.input_shape[3] == count:
+        return encoder
+    pixels, places = (
+        keras.Input((*encoder.input_shape[1:3], count), name="pixels"),
+        np.arange(count),
+    )
+    shares = places[:, None] % 3 == np.arange(3) % count
+    mixed = (layer := layers.Dense(3, use_bias=False, name="mix_channels"))(pixels)
+    layer.set_weights([shares / shares.sum(axis=0)])
+    return keras.Model(pixels, encoder(mixed), name=f"{encoder.name}_{count}_channels")
+
+
 def load(path: Path) -> keras.Model:
     """Reads a .keras file without running any code from it."""
     zipfile.ZipFile(path).close()  # Keras calls a truncated archive a missing file
@@ -82,10 +101,6 @@ def load(path: Path) -> keras.Model:
 
 def batch_norms(model: keras.Model) -> list[layers.BatchNormalization]:
     return [layer for layer in all_layers(model) if isinstance(layer, layers.BatchNormalization)]
-
-
-def is_transformer(model: keras.Model) -> bool:
-    return any(isinstance(layer, layers.MultiHeadAttention) for layer in all_layers(model))
 
 
 def momentum_for(steps: int) -> float:

@@ -11,6 +11,7 @@ from keras import layers
 from tf_ssl.core import keras_compat
 from tf_ssl.networks import encoders
 from tf_ssl.networks.few_shot import DROP_BLOCKS
+from tf_ssl.networks.published import vit
 
 _FIXES_THE_SIZE = (layers.Resizing, layers.CenterCrop)
 
@@ -19,9 +20,10 @@ def backbone(encoder: keras.Model, output_stride: int | None = None) -> keras.Mo
     """Returns a copy of `encoder` from pixels 0-255 of any size to its last map at each stride.
 
     Args:
-        encoder: A convolutional Keras model, such as a run's `encoder.keras`.
-        output_stride: From this stride on, dilate instead of shrinking. The deepest map then has
-            this stride, and the values that it had before lie on a grid within it.
+        encoder: A convolutional Keras model, such as a run's `encoder.keras`; or a transformer of
+            `pretrained`, which has one map, at the stride of its patches.
+        output_stride: From this stride on, convolutions dilate instead of shrinking. The deepest
+            map then has this stride, and the values that it had before lie on a grid within it.
 
     >>> from tf_ssl import resnet
     >>> maps = backbone(resnet("resnet20", 32), output_stride=2)(keras.ops.zeros((1, 30, 50, 3)))
@@ -30,8 +32,12 @@ def backbone(encoder: keras.Model, output_stride: int | None = None) -> keras.Mo
     """
     if output_stride is not None and (output_stride < 1 or output_stride.bit_count() != 1):
         raise ValueError(f"`output_stride` must be a power of two. Received: {output_stride}.")
-    if encoders.is_transformer(encoder):
-        raise ValueError(f"A transformer has no maps at several strides. Received: {encoder.name}.")
+    if transformer := vit.found_in(encoder):
+        return vit.patch_map(copy.deepcopy(transformer))
+    if any(isinstance(x, layers.MultiHeadAttention) for x in keras_compat.all_layers(encoder)):
+        raise ValueError(
+            f"A transformer must be one of `tf_ssl.pretrained`. Received: {encoder.name}."
+        )
     shape = encoders.declared_shape(encoder) or (None, None, 3)
     pixels = keras.Input((None, None, shape[2]), name="pixels")
     replay = _Replay(pixels, output_stride)

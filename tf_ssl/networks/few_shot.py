@@ -4,6 +4,7 @@ import keras
 from keras import KerasTensor as Tensor
 from keras import layers, ops
 
+from tf_ssl.networks import encoders
 from tf_ssl.networks.blocks import batch_norm, convolution, normalized_pixels
 
 DROP_BLOCKS = "drop_blocks"  # ends the name of the layer that applies them
@@ -55,8 +56,9 @@ def resnet12(image_size: int, normalization: str = "imagenet") -> keras.Model:
     return keras.Model(pixels, layers.Flatten(name="flatten")(x), name="resnet12")
 
 
-def by_name(name: str, size: int, any_size: bool, normalization: str) -> keras.Model:
-    return {"conv4": conv4, "resnet12": resnet12}[name](size, normalization)
+def by_name(name: str, size: int, any_size: bool, normalization: str, channels: int) -> keras.Model:
+    model = {"conv4": conv4, "resnet12": resnet12}[name](size, normalization)
+    return encoders.with_channels(model, channels)
 
 
 def drop_blocks(x: Tensor, rate: float, size: int, name: str = "") -> Tensor:

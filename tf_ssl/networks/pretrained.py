@@ -7,8 +7,9 @@ from keras import layers
 
 from tf_ssl.core.errors import UsageError, first_line
 from tf_ssl.core.keras_compat import all_layers
-from tf_ssl.networks import catalog, encoders, hub, vit
-from tf_ssl.networks.hub import Unavailable
+from tf_ssl.networks import catalog, encoders
+from tf_ssl.networks.published import hub, vit
+from tf_ssl.networks.published.hub import Unavailable
 
 
 def pretrained(name: str) -> keras.Model:

@@ -1,5 +1,6 @@
 """Post-activation ResNets (He et al. 2016), with the stride on the 3x3 convolution."""
 
+import re
 from collections.abc import Sequence
 
 import keras
@@ -17,8 +18,9 @@ def resnet(
     *,
     small_stem: bool | None = None,
     normalization: str | tuple[Sequence[float], ...] = "imagenet",
+    channels: int = 3,
 ) -> keras.Model:
-    """Returns an encoder from pixels 0-255, [B, H, W, 3], to pooled features, [B, D].
+    """Returns an encoder from pixels 0-255, [B, H, W, C], to pooled features, [B, D].
 
     Args:
         name: `resnet8`, `20` or `32` (for small images), or `resnet18`, `34`, `50`, `101`, `152`
@@ -30,6 +32,7 @@ def resnet(
             for the others up to 64 pixels.
         normalization: `imagenet` for ImageNet's channel statistics, `symmetric` for -1 to 1, or
             the channels' means and deviations as shares of white.
+        channels: Of the input.
 
     >>> resnet("resnet20", image_size=32).output_shape
     (None, 64)
@@ -39,7 +42,7 @@ def resnet(
         is_small = image_size is not None and image_size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM
         small_stem = design.for_cifar or is_small
 
-    pixels, x = normalized_pixels(image_size, normalization)
+    pixels, x = normalized_pixels(image_size, normalization, channels)
     if design.preactivation:
         x = wide_resnet_body(x, design.blocks, design.channels)
     else:
@@ -89,9 +92,15 @@ def _conv_norm(x: Tensor, channels: int, kernel: int, stride: int, name: str) ->
     return batch_norm(f"{name}_norm")(convolution(x, channels, kernel, stride, name))
 
 
-def by_name(name: str, size: int, any_size: bool, normalization: str) -> keras.Model:
+def by_name(name: str, size: int, any_size: bool, normalization: str, channels: int) -> keras.Model:
     """Builds a run's encoder. Its stem suits `size`, even if it takes any."""
-    has_small_stem = size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM or catalog.spec_of(name).is_small
-    return resnet(
-        name, None if any_size else size, small_stem=has_small_stem, normalization=normalization
-    )
+    is_small = size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM or catalog.spec_of(name).is_small
+    side = None if any_size else size
+    return resnet(name, side, small_stem=is_small, normalization=normalization, channels=channels)
+
+
+def silence_branches(model: keras.Model) -> None:
+    """Sets the last batch-norm scale of each block to 0, so that it starts as its shortcut."""
+    found = ((re.fullmatch(r"(stage\d+_block\d+)_\d_norm", x.name), x) for x in model.layers)
+    for norm in {match[1]: layer for match, layer in found if match}.values():
+        norm.gamma.assign(ops.zeros(norm.gamma.shape))

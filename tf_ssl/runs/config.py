@@ -19,7 +19,7 @@ from tf_ssl.networks import catalog
 
 LENGTHS = ("steps", "epochs", "minutes")
 # They say where and how a run is carried out, so they can change while it stays the same run.
-RUNTIME = ("run_dir", "devices", "checkpoint_seconds", "cache_dir", "cache_gb")
+RUNTIME = ("run_dir", "devices", "xla", "checkpoint_seconds", "cache_dir", "cache_gb")
 # These may move; what they hold is compared instead.
 SOURCES = ("data", "labeled")
 
@@ -44,6 +44,9 @@ class DataSettings(Settings):
         "How a new encoder scales its input: by ImageNet's channel statistics, or to -1..1.",
         "imagenet", choices=catalog.NORMALIZATIONS,
     )  # fmt: skip
+    zero_init: bool = setting(
+        "Start each block of a new ResNet as its shortcut, as the code of BYOL's paper does.", False
+    )
     held_out: float = setting(
         "Share of each class that is kept out of training for scoring, if the data has no split "
         "for that. It is at most 5,000 images.",
@@ -78,6 +81,10 @@ class TrainingSettings(Settings):
     devices: str = setting(
         "auto (every GPU, or else the CPU), cpu, gpu:N (the first N) or cpu:N (N replicas).", "auto"
     )
+    xla: bool = setting(
+        "On one GPU, compile the step. Without that it is slower, but its bits repeat exactly.",
+        True,
+    )
     precision: str = setting(
         "auto takes a mixed precision where the hardware is faster with it. Saved models are "
         "always float32.",
@@ -88,13 +95,15 @@ class TrainingSettings(Settings):
 class OptimizerSettings(Settings):
     """Optimizer."""
 
-    optimizer: str = setting("Each has its own default rate.", choices=("lars", "sgd", "adamw"))
+    optimizer: str = setting(
+        "Each has its own default rate.", choices=("muon", "lars", "sgd", "adamw")
+    )
     learning_rate: float = setting(
         "Peak of the schedule. A rate that you give is used as it is, whatever the batch size.",
         low=0,
     )
     weight_decay: float = setting(
-        "On every weight with sgd; with lars and adamw, not on biases and batch norm.", low=0
+        "On every weight with sgd; with the others, not on biases and batch norm.", low=0
     )
     accumulate: int = setting(
         "Take each batch in this many parts, to fit it in memory. Batch norm sees one at a time.",
@@ -102,6 +111,10 @@ class OptimizerSettings(Settings):
     )  # fmt: skip
     encoder_rate: float = setting(
         "The encoder's learning rate, as a share of the heads'. Continued pretraining lowers it.",
+        1.0, low=0, high=1,
+    )  # fmt: skip
+    layer_decay: float = setting(
+        "In a transformer, each block's learning rate as a share of that of the block above.",
         1.0, low=0, high=1,
     )  # fmt: skip
     head_warmup: float = setting(

@@ -9,7 +9,7 @@ FORMAT_VERSION = 2
 # earlier runs did. That is often not today's default.
 _ADDED: dict[int, dict[str, Any]] = {
     2: {"pixel_rule": 1, "framing": "crop", "image_width": None, "channels": 3}
-    | {"freeze_batch_norm": False, "shortest_warmup": 20},
+    | {"freeze_batch_norm": False, "shortest_warmup": 20, "zero_init": False, "layer_decay": 1.0},
 }
 
 

@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import progress_bar
-from tf_ssl.data import decoding, in_graph, sources
+from tf_ssl.data import sources
+from tf_ssl.data.decoders import decoding, in_graph
 from tf_ssl.data.listing import Source
 from tf_ssl.data.sources import Decoded, Images
 from tf_ssl.data.spec import InputSpec, ReadingSettings

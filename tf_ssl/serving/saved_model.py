@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ssl.data import in_graph
+from tf_ssl.data.decoders import in_graph
 from tf_ssl.data.spec import InputSpec
 
 Outputs = dict[str, tf.Tensor]

@@ -9,14 +9,22 @@ from tf_ssl import optimizers
 from tf_ssl.augment.settings import AugmentSettings, ViewSettings
 from tf_ssl.augment.supervised import Augment
 from tf_ssl.augment.views import View
-from tf_ssl.networks import catalog
+from tf_ssl.networks import catalog, resnet
 from tf_ssl.runs.config import PretrainingConfig, RunConfig
+
+_OPTIMIZERS = {"lars": optimizers.LARS, "sgd": optimizers.SGD, "muon": optimizers.Muon}
+_OPTIMIZERS |= {"adamw": keras.optimizers.AdamW}
 
 
 def new_encoder(config: RunConfig, any_size: bool) -> keras.Model:
     build = pkgutil.resolve_name(config.encoder_spec.builder)
     any_size |= config.height != config.width
-    return build(config.encoder, config.image_size, any_size, config.normalization)
+    model = build(
+        config.encoder, config.image_size, any_size, config.normalization, config.shape[2]
+    )
+    if config.zero_init:
+        resnet.silence_branches(model)
+    return model
 
 
 def method(config: RunConfig, encoder: keras.Model, kind: Any = None, **options: Any) -> Any:
@@ -49,9 +57,8 @@ def optimizer(config: RunConfig, steps: int) -> keras.Optimizer:
     else:
         drops = [round(share * steps) for share in config.drops]
         rate = optimizers.WarmupDrops(peak, drops, warmup, config.drop_factors)
-    kind = {"lars": optimizers.LARS, "sgd": optimizers.SGD, "adamw": keras.optimizers.AdamW}
     options = {"nesterov": True} if config.nesterov else {}
-    made = kind[config.optimizer](rate, weight_decay=config.weight_decay, **options)
+    made = _OPTIMIZERS[config.optimizer](rate, weight_decay=config.weight_decay, **options)
     if config.optimizer == "adamw":
         made.exclude_from_weight_decay(var_names=["bias", "gamma", "beta", "scale"])
     if config.precision == "mixed_float16":

@@ -20,6 +20,7 @@ class Rates(NamedTuple):
 
 
 _PRETRAINING_RATES = {
+    "muon": Rates(0.12, 0.5, 0.05),
     "lars": Rates(4.0, 1.0, 1e-5),
     "sgd": Rates(0.06, 1.0, 5e-4),
     "adamw": Rates(4e-3, 0.5, 0.05),
@@ -31,6 +32,8 @@ _ZOOMS = {"segmentation": (0.8, 1.4), "detection": (0.8, 1.25), "depth": (1.0, 1
 # A mirrored digit is another sign, and a small part of one is any digit.
 _FOR_DIGITS = {"flip": 0.0, "crop_area": 0.5, "solarize": 0.0}
 _LARGE_SET = 100_000
+# With AdamW, the top block then learns at about 5e-5. Much more undoes the pretraining.
+TRANSFORMER_PACE = {"encoder_rate": 0.03, "layer_decay": 0.8}
 
 
 def with_encoder(config: C, side: int, count: int, on_gpu: bool) -> C:
@@ -40,6 +43,12 @@ def with_encoder(config: C, side: int, count: int, on_gpu: bool) -> C:
     if isinstance(config, FewShotConfig):
         usual = "resnet12" if on_gpu else "conv4"
     return config.with_defaults(encoder=usual)
+
+
+def for_transformer(config: C) -> C:
+    """These go before the defaults of any family."""
+    chosen = TRANSFORMER_PACE | {"optimizer": "adamw", "schedule": "cosine", "warmup": 0.05}
+    return config.with_defaults(**chosen).replace(given=config.given | chosen.keys())
 
 
 def image_size(encoder: str, side: int, on_gpu: bool) -> int:

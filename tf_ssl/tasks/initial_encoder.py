@@ -9,7 +9,8 @@ import keras
 
 from tf_ssl.core import storage
 from tf_ssl.core.errors import UsageError
-from tf_ssl.networks import catalog, encoders
+from tf_ssl.networks import catalog, encoders, pretrained
+from tf_ssl.networks.published import vit
 from tf_ssl.runs import directory
 from tf_ssl.runs.config import PretrainingConfig, RunConfig, config_of
 from tf_ssl.tasks import building, defaults
@@ -45,6 +46,12 @@ def load(name: str) -> keras.Model:
     for variable, value in zip(model.variables, numbered(checkpoint, "encoder"), strict=True):
         variable.assign(value)
     return encoders.at_shape(model, config.shape)
+
+
+def is_transformer(config: RunConfig) -> bool:
+    if config.encoder_spec.weights == "file":
+        return bool(vit.found_in(load(config.encoder)))
+    return bool(config.encoder_spec.weights) and pretrained.input_sizes(config.encoder)[1] > 1
 
 
 def with_input(config: C, side: int, on_gpu: bool) -> tuple[C, bool]:

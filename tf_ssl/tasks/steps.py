@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from tf_ssl.core.errors import Stopped, UsageError, full_disk_explained
+from tf_ssl.core.keras_compat import all_layers
 from tf_ssl.data.batching import Batches
 from tf_ssl.data.dataset import Dataset
 from tf_ssl.networks.encoders import batch_norms, momentum_for
@@ -46,13 +47,24 @@ def compile(model: Any, config: RunConfig, devices: Devices, steps: int) -> None
         optimizer = building.optimizer(config, steps)
         if config.accumulate > 1:
             optimizer = Accumulate(optimizer, config.accumulate)
-        model.compile(optimizer, jit_compile=devices.uses_xla and model.supports_jit)
+        model.compile(optimizer, jit_compile=config.xla and devices.uses_xla and model.supports_jit)
+    if devices.on_gpu and can_repeat_exactly(model):
+        tf.config.experimental.enable_op_determinism()
     # With Keras's momentum, a short run would be scored with the statistics that it began with.
     for norm in batch_norms(model.encoder):
         norm.momentum = min(norm.momentum, momentum_for(steps))
-    model.pace_encoder(config.encoder_rate, round(config.head_warmup * steps))
+    model.pace_encoder(config.encoder_rate, round(config.head_warmup * steps), config.layer_decay)
     if isinstance(config, ClassificationConfig) and config.balance.endswith("drw"):
         model.balance.reweight_from = round(config.reweight_from * steps)
+
+
+def can_repeat_exactly(model: Any) -> bool:
+    """Whether a GPU has deterministic kernels for the step. If not, asking for them would fail.
+
+    It has none for the gradient of a detector's crops, or under XLA for that of max pooling.
+    """
+    pools = any(isinstance(each, keras.layers.MaxPooling2D) for each in all_layers(model))
+    return model.supports_jit and not (model.jit_compile and pools)
 
 
 def fit(
@@ -101,7 +113,7 @@ def failures_explained(folder: Path, devices: Devices, for_less_memory: str) -> 
     except tf.errors.OpError as error:
         if raised_while_reading := re.search(r"UsageError: (.*)", error.message):
             raise UsageError(raised_while_reading[1]) from error
-        if isinstance(error, tf.errors.ResourceExhaustedError) and "OOM" in error.message:
+        if re.search(r"\bOOM\b|[Oo]ut of memory", error.message):  # the second is XLA's
             raise UsageError(f"The batch does not fit in memory. {for_less_memory}") from error
         if workers.count(devices.strategy) > 1:
             cause = error.message.strip().splitlines()[-1][:200]

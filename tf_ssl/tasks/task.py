@@ -56,6 +56,8 @@ class Task(abc.ABC, Generic[C]):
         if (size := self.choose_batch_size()) < (self.config.batch_size or 0):
             log.info(f"With {len(self.train)} images to train on, the batch is {size}.")
         self.config = self.config.replace(batch_size=size)
+        if request.stored is None and initial_encoder.is_transformer(self.config):
+            self.config = defaults.for_transformer(self.config)
         self.config = self.with_recipe()
         report_skipped(self.skipped)
         report_left_out(len(self.splits.copies), self.splits.related, self.data.unknown_classes)

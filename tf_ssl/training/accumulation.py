@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_ssl.core import keras_compat
-from tf_ssl.training.collectives import all_sum, on_first_replica
+from tf_ssl.training.collectives import ready_for
 
 
 @keras.saving.register_keras_serializable("tf_ssl")
@@ -33,7 +33,9 @@ class Accumulate(keras_compat.Optimizer):
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if not self.built:
             super().build(variables)
-            self._sums = self.add_optimizer_variables(variables, "sum")
+            # Each replica keeps its own. A checkpoint reads their total, which suits any number.
+            own: Any = {"trainable": False, "aggregation": "sum", "synchronization": "on_read"}
+            self._sums = [keras.Variable("zeros", v.shape, v.dtype, **own) for v in variables]
             self.inner_optimizer.build(variables)
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
@@ -41,13 +43,12 @@ class Accumulate(keras_compat.Optimizer):
         self.build(weights)
         pairs = [(g, weight) for g, weight in zip(grads, weights, strict=True) if g is not None]
         sums = [self._sums[self.index_of(weight)] for _, weight in pairs]
-        # Every replica keeps the whole sum, so a checkpoint suits any number of them.
         for total, (gradient, _) in zip(sums, pairs, strict=True):
-            total.assign_add(all_sum(tf.convert_to_tensor(gradient)) / self.batches)
+            total.assign_add(tf.convert_to_tensor(gradient) / self.batches)
         self.batch_count.assign_add(1)
 
         def update() -> None:
-            means = [on_first_replica(tf.convert_to_tensor(total)) for total in sums]
+            means = ready_for(self.inner_optimizer, [*map(tf.convert_to_tensor, sums)])
             self.inner_optimizer.apply(means, [weight for _, weight in pairs])
             for total in sums:
                 total.assign(tf.zeros(total.shape, total.dtype))

@@ -104,6 +104,8 @@ class Checkpointing(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._unsaved = True
         is_due = time.monotonic() - self._saved_at >= self._seconds and math.isfinite(logs["loss"])
+        if self._is_within_an_update():
+            return
         is_due, stop = workers.from_each(self._strategy, is_due, self._signal).max(axis=0)
         if is_due or stop:
             self.save()
@@ -136,6 +138,12 @@ class Checkpointing(keras.callbacks.Callback):
     def roll_back(self) -> None:
         """Puts the variables back to the newest checkpoint."""
         self._assign(self._files.newest() or {})
+
+    def _is_within_an_update(self) -> bool:
+        """Replicas' sums of accumulated gradients would be restored only to within rounding."""
+        parts = getattr(self.model.optimizer, "batches", 1)
+        has_sums = parts > 1 and self._strategy.num_replicas_in_sync > 1
+        return has_sums and bool(self.model.step.numpy() % parts)
 
     def _restore(self, arrays: Arrays) -> None:
         self._assign(arrays)

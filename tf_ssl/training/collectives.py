@@ -1,7 +1,9 @@
 """Sums over replicas."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 
@@ -14,22 +16,29 @@ def all_sum(local: tf.Tensor) -> tf.Tensor:
 
     @tf.custom_gradient
     def with_gradient(_: tf.Tensor, total: tf.Tensor) -> Any:
-        return tf.identity(total), lambda upstream: (_sum(upstream), None)
+        return tf.identity(total), lambda upstream: (_sums([upstream])[0], None)
 
-    return with_gradient(local, tf.stop_gradient(_sum(local)))
+    return with_gradient(local, tf.stop_gradient(_sums([local])[0]))
 
 
-def on_first_replica(total: tf.Tensor) -> tf.Tensor:
-    """Gives one replica `total` and the others 0, so that Keras's own sum changes nothing.
+def ready_for(optimizer: keras.Optimizer, gradients: Sequence[Any]) -> Sequence[Any]:
+    """Keras clips, and looks for overflow, before it sums gradients over replicas.
 
-    An overflow still shows on every replica, as NaN.
+    Such an optimizer gets the sums on one replica and 0 on the others, so that its own sum changes
+    nothing. An overflow still shows on every replica, as NaN.
     """
-    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-    return total * tf.cast(tf.equal(replica, 0), total.dtype)
+    context = tf.distribute.get_replica_context()
+    scales_loss = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    clips = any((optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue))
+    if context.num_replicas_in_sync == 1 or not (scales_loss or clips):
+        return gradients
+    totals = iter(_sums([tf.convert_to_tensor(each) for each in gradients if each is not None]))
+    is_first = tf.equal(context.replica_id_in_sync_group, 0)
+    return [None if x is None else next(totals) * tf.cast(is_first, x.dtype) for x in gradients]
 
 
-def _sum(local: tf.Tensor) -> tf.Tensor:
+def _sums(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     def merge(strategy: tf.distribute.Strategy, values: Any) -> Any:
-        return strategy.extended.batch_reduce_to("SUM", [(values, values)])[0]
+        return strategy.extended.batch_reduce_to("SUM", [(each, each) for each in values])
 
-    return tf.distribute.get_replica_context().merge_call(merge, args=(local,))
+    return tf.distribute.get_replica_context().merge_call(merge, args=(tensors,))

@@ -1,5 +1,7 @@
 """Finds the devices to train on, and the precision that is fastest on them."""
 
+import contextlib
+import os
 from typing import NamedTuple
 
 import joblib
@@ -32,6 +34,8 @@ def set_up(request: str, workers: int = 1, batch_size: int | None = None) -> Dev
     devices as can share that evenly.
     """
     kind, _, number = request.partition(":")
+    cores = joblib.cpu_count()  # those that a container or a scheduler allows
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(cores))  # TensorFlow counts the host's
     gpus = tf.config.list_physical_devices("GPU")
     if kind == "gpu" and len(gpus) < int(number or 1):
         raise UsageError(
@@ -46,6 +50,10 @@ def set_up(request: str, workers: int = 1, batch_size: int | None = None) -> Dev
         tf.config.set_visible_devices(used, "GPU")
 
     if on_gpu:
+        # Or TensorFlow takes all of the memory. A program that has used the GPU has chosen already.
+        with contextlib.suppress(RuntimeError):
+            for gpu in used:
+                tf.config.experimental.set_memory_growth(gpu, True)
         name = tf.config.experimental.get_device_details(used[0]).get("device_name", "GPU")
         description, precision = f"{count} x {name}", _gpu_precision(used)
     else:
@@ -56,7 +64,6 @@ def set_up(request: str, workers: int = 1, batch_size: int | None = None) -> Dev
             tf.config.set_logical_device_configuration(
                 cpu, [tf.config.LogicalDeviceConfiguration()] * count
             )
-        cores = joblib.cpu_count()  # those that a container or a scheduler allows
         description = f"{cores} CPU core" + "s" * (cores > 1)
         description += f" as {count} replicas" * (count > 1)
         precision = processor.fastest_precision()

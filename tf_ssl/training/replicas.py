@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import ops
 
 from tf_ssl.training.batch_norm import training_batch_norm
-from tf_ssl.training.collectives import all_sum, on_first_replica
+from tf_ssl.training.collectives import ready_for
 from tf_ssl.training.winograd import fast_convolutions
 
 
@@ -24,12 +24,18 @@ def uniform_draws(images: tf.Tensor, count: int, key: tuple[int, tf.Tensor]) -> 
     """Returns `count` numbers in [0, 1) per image: this replica's rows of the global table."""
     context = tf.distribute.get_replica_context()
     shape = (context.num_replicas_in_sync, tf.shape(images)[0], count)
-    return tf.random.stateless_uniform(shape, tf.stack(key))[context.replica_id_in_sync_group]
+    return _uniform(shape, key)[context.replica_id_in_sync_group]
 
 
 def shared_draws(count: tf.Tensor, key: tuple[int, tf.Tensor]) -> tf.Tensor:
     """Returns `count` numbers in [0, 1), the same on every replica."""
-    return tf.random.stateless_uniform([count], tf.stack(key))
+    return _uniform([count], key)
+
+
+def _uniform(shape: Any, key: tuple[int, tf.Tensor]) -> tf.Tensor:
+    """XLA makes other floats of the same random bits than TensorFlow's kernels do."""
+    bits = tf.random.stateless_uniform(shape, tf.stack(key), None, None, tf.int32, alg="philox")
+    return tf.cast(tf.bitwise.bitwise_and(bits, 2**23 - 1), tf.float32) / 2**23
 
 
 def global_batch(local: tf.Tensor) -> tf.Tensor:
@@ -52,15 +58,16 @@ def own_rows(batch: tf.Tensor) -> tf.Tensor:
     return shares[context.replica_id_in_sync_group]
 
 
-def minimize(model: Any, objective: Callable[[], Any], share: float, after_updates: int) -> Any:
-    """Takes a step, of which the encoder keeps `share`, and nothing for `after_updates`."""
-    if (share, after_updates) == (1, 0):
+def minimize(model: Any, objective: Callable[[], Any], pace: tuple[list[float], int] | None) -> Any:
+    """Takes a step. `pace` has each encoder weight's share of it, and the updates without any."""
+    if pace is None:
         return _step(model, objective)
-    weights = [weight for weight in model.encoder.weights if "float" in weight.dtype]
-    before = [ops.copy(weight) for weight in weights]
+    shares, after_updates = pace
+    paced = zip(model.encoder.weights, shares, strict=True)
+    before = [(each, ops.copy(each), share) for each, share in paced if "float" in each.dtype]
     has_begun = ops.cast(model.optimizer.iterations >= after_updates, "float32")
     result = _step(model, objective)
-    for weight, old in zip(weights, before, strict=True):
+    for weight, old, share in before:
         kept = has_begun * (share if weight.trainable else 1)  # statistics keep their pace
         weight.assign(old + ops.cast(kept, weight.dtype) * (weight - old))
     return result
@@ -80,13 +87,7 @@ def _step(model: keras.Model, objective: Callable[[], Any]) -> Any:
         loss_b += sum(tf.cast(penalty, tf.float32) for penalty in model.losses)
         # Replicas hold equal shares of the batch, and their gradients are summed.
         scaled_loss = optimizer.scale_loss(tf.reduce_mean(loss_b) / context.num_replicas_in_sync)
-    gradients = tape.gradient(scaled_loss, weights)
-    if context.num_replicas_in_sync > 1 and _inspects_gradients(optimizer):
-        gradients = [
-            None if each is None else on_first_replica(all_sum(tf.convert_to_tensor(each)))
-            for each in gradients
-        ]
-    optimizer.apply(gradients, weights)
+    optimizer.apply(ready_for(optimizer, tape.gradient(scaled_loss, weights)), weights)
     return (loss_b, result[1]) if isinstance(result, tuple) else loss_b
 
 
@@ -103,9 +104,3 @@ def on_every_replica(model: keras.Model, update: Callable[..., None]) -> Callabl
     """Compiles `update` into one graph that each replica runs on its own copy of the weights."""
     strategy = model.distribute_strategy
     return tf.function(lambda *args: strategy.run(update, args), autograph=False)
-
-
-def _inspects_gradients(optimizer: keras.Optimizer) -> bool:
-    """Keras clips, and looks for overflow, before it sums gradients over replicas."""
-    scales_loss = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-    return scales_loss or any((optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue))

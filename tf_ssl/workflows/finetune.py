@@ -23,10 +23,11 @@ from tf_ssl.evaluation.logistic import Head
 from tf_ssl.methods.baselines import Supervised
 from tf_ssl.methods.classifier import Classifier, Logits
 from tf_ssl.methods.sla import SLA
-from tf_ssl.networks.encoders import batch_norms, is_transformer, momentum_for
+from tf_ssl.networks.encoders import batch_norms, momentum_for
+from tf_ssl.networks.published import vit
 from tf_ssl.runs.config import ClassificationConfig
 from tf_ssl.runs.finished import Run
-from tf_ssl.tasks import building, steps
+from tf_ssl.tasks import building, defaults, steps
 from tf_ssl.training.callbacks import StepTimer, TimeLimit
 from tf_ssl.training.checkpoints import Checkpointing
 from tf_ssl.training.devices import Devices
@@ -175,6 +176,9 @@ def _config(
 ) -> ClassificationConfig:
     if labels.is_multi_label and recipe.sla:
         raise UsageError("SLA needs one label an image. Leave out `sla`.")
+    pace = {"encoder_rate": 0.1 if head else 1.0}
+    if head and vit.found_in(encoder.model):
+        pace = defaults.TRANSFORMER_PACE
     return encoder.config(
         recipe.crop_area,
         method="sla" if recipe.sla else "supervised",
@@ -187,7 +191,7 @@ def _config(
         shortest_warmup=min(recipe.steps // 10, 10),
         balance="weights" if labels.is_balanced else "none",
         precision=precision,
-        encoder_rate=(0.01 if is_transformer(encoder.model) else 0.1) if head else 1.0,
+        **pace,
         **(_AFTER_A_PROBE if head else _FROM_A_NEW_HEAD),
     )
 

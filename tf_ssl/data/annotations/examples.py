@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tf_ssl.core.errors import UsageError
-from tf_ssl.data import decoding
 from tf_ssl.data.annotations.kind import Kind
 from tf_ssl.data.annotations.turning import Size
 from tf_ssl.data.dataset import Dataset
+from tf_ssl.data.decoders import decoding
 from tf_ssl.data.store import POOL, PixelStore
 
 _BYTES_KEPT = 2e9  # of examples in memory; the others are decoded each time

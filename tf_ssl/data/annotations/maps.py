@@ -13,12 +13,12 @@ from pycocotools import mask as coco_mask
 
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import names_text
-from tf_ssl.data import decoding
 from tf_ssl.data.annotations.kind import NO_CLASS, Kind
 from tf_ssl.data.annotations.objects import Boxes
 from tf_ssl.data.annotations.settings import DepthMapSettings, MaskSettings
 from tf_ssl.data.annotations.turning import Size, turned_map
-from tf_ssl.data.decoding import UnreadableImage
+from tf_ssl.data.decoders import decoding
+from tf_ssl.data.decoders.decoding import UnreadableImage
 from tf_ssl.data.layouts import files, layout
 
 _MOST_CLASSES, _MOST_IN_A_MASK, _WHITE = 1000, 64, 255

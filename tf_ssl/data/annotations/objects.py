@@ -10,7 +10,7 @@ import numpy as np
 from tf_ssl.core.errors import UsageError
 from tf_ssl.data.annotations.kind import IGNORED, NO_CLASS, Kind
 from tf_ssl.data.annotations.turning import Size, turned_boxes
-from tf_ssl.data.decoding import UnreadableImage
+from tf_ssl.data.decoders.decoding import UnreadableImage
 
 PLAIN, DIFFICULT, CROWD = range(3)
 _MOST_XML_BYTES = 20_000_000

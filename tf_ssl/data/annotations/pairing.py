@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tf_ssl.core.errors import UsageError
 from tf_ssl.data.annotations import coco, maps, objects, yolo
 from tf_ssl.data.annotations.turning import Size
-from tf_ssl.data.decoding import UnreadableImage, has_image_suffix
+from tf_ssl.data.decoders.decoding import UnreadableImage, has_image_suffix
 from tf_ssl.data.layouts import files, layout
 from tf_ssl.data.layouts.layout import Listing
 from tf_ssl.data.listing import Annotation, Source, Split
@@ -30,6 +30,7 @@ _FORMS: dict[str | None, tuple[str, ...]] = {
     "detection": (".xml", ".txt"),
 }
 _VOC_LIST = re.compile(r"(.*)ImageSets/(Main|Segmentation)/(\w+)\.txt", re.IGNORECASE)
+_SBD_MASK = re.compile(r"(.*)SegmentationClassAug/(.*)\.png")
 _HELD_OUT, _BOTH = ("val", "test"), "trainval"
 
 SplitOf = Mapping[str, str | None]  # by file
@@ -42,7 +43,9 @@ class _Pair(NamedTuple):
     exists: bool = True
 
 
-def list_splits(name: str, listing: Listing, task: str | None, trainval: bool = False) -> Source:
+def list_splits(
+    name: str, listing: Listing, task: str | None, trainval: bool = False, train_aug: bool = False
+) -> Source:
     """Lists the images with their annotations for `task`; or, without one, the images alone."""
     root, images = listing.root, listing.photos
     images = [image for image in images if layout.is_in(image, layout.IMAGE)] or images
@@ -58,6 +61,8 @@ def list_splits(name: str, listing: Listing, task: str | None, trainval: bool = 
         pairs = _from_coco(root, _coco_files(split_of), split_of, images)
     else:
         pairs = _listed_by_voc(root, listing.names, task, pairs)
+    if train_aug:
+        pairs = _with_augmented_masks(listing, pairs)
     if task is None:
         pairs = _held_out_by_coco(root, split_of, pairs)
 
@@ -142,6 +147,21 @@ def _listed_by_voc(
         for split, listed in keys.items()
         for key in dict.fromkeys(listed)
     ]
+
+
+def _with_augmented_masks(listing: Listing, pairs: list[_Pair]) -> list[_Pair]:
+    """Adds VOC's `train_aug`: every image with a mask from SBD that is in no split yet."""
+    placed, images = {layout.key(pair.image) for pair in pairs}, set(listing.photos)
+    if not (masks := [match for file in listing.names if (match := _SBD_MASK.fullmatch(file))]):
+        raise UsageError(f"`train_aug` needs SegmentationClassAug/ in {listing.root}.")
+
+    def pair(image: str, mask: Path) -> _Pair:
+        read = Annotation(str(mask), lambda _: maps.Map.read(files.fetch(mask)))
+        return _Pair(image, read, "train")
+
+    named = {f"{each[1]}JPEGImages/{each[2]}.jpg": listing.root / each[0] for each in masks}
+    new = (image for image in named if image in images and layout.key(image) not in placed)
+    return pairs + [pair(image, named[image]) for image in new]
 
 
 def _coco_files(split_of: SplitOf) -> SplitOf:

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from tf_ssl.core.errors import UsageError
-from tf_ssl.data import decoding, sources
+from tf_ssl.data import sources
 from tf_ssl.data.annotations import pairing
 from tf_ssl.data.annotations.examples import AnnotatedSet, Examples, Seen
 from tf_ssl.data.annotations.kind import Kind
@@ -17,7 +17,8 @@ from tf_ssl.data.annotations.maps import Depths, Masks
 from tf_ssl.data.annotations.objects import Objects
 from tf_ssl.data.annotations.settings import AnnotationSettings
 from tf_ssl.data.annotations.turning import turned_size
-from tf_ssl.data.decoding import UnreadableImage
+from tf_ssl.data.decoders import decoding
+from tf_ssl.data.decoders.decoding import UnreadableImage
 from tf_ssl.data.layouts import catalogs, files
 from tf_ssl.data.layouts.layout import Listing
 from tf_ssl.data.listing import Source, Split, digest
@@ -30,7 +31,9 @@ def open_source(name: str, task: str, settings: AnnotationSettings) -> Source:
     if not name.startswith(catalogs.TFDS_PREFIX):
         if not files.is_folder(root := sources.path_of(name)):
             raise UsageError(f"{name} is no folder. Give the one with images and annotations.")
-        return pairing.list_splits(name, Listing.of(root), task, settings.trainval)
+        return pairing.list_splits(
+            name, Listing.of(root), task, settings.trainval, settings.train_aug
+        )
     if task == "depth" and (source := catalogs.open_tfds(name)).splits["train"].annotation:
         return source
     raise UsageError(f"Of TFDS, only depth maps are read, as in nyu_depth_v2. Received: {name}.")

@@ -7,6 +7,7 @@ class AnnotationSettings(Settings):
     """Annotations."""
 
     trainval: bool = setting("Train on the validation split too, where there is a test one.", False)
+    train_aug: bool = setting("For VOC 2012: train on SegmentationClassAug/ as well.", False)
     annotated: str = setting(
         "How an image that EXIF turns was annotated, where the sizes do not show it. auto follows "
         "the images where they do, and otherwise takes upright.",

@@ -12,7 +12,7 @@ import yaml
 from tf_ssl.core import storage
 from tf_ssl.data.annotations.objects import Box, Boxes
 from tf_ssl.data.annotations.turning import Size
-from tf_ssl.data.decoding import UnreadableImage
+from tf_ssl.data.decoders.decoding import UnreadableImage
 from tf_ssl.data.layouts import files, table
 
 _LISTS_OF_NAMES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")

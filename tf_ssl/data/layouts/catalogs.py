@@ -3,6 +3,7 @@
 import array
 import struct
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -46,6 +47,10 @@ def open_tfds(name: str) -> Source:
         if not isinstance(image, tfds.features.Image) or np.dtype(image.np_dtype).kind != "u":
             raise UsageError(
                 f"{name} has no 'image' feature of 8 or 16 bits. Choose an image data set."
+            )
+        if builder.name == "sun397" and not (builder.is_prepared() or find_spec("cv2")):
+            raise UsageError(  # TFDS would find that out after downloading 39 GB
+                f"{name} needs OpenCV to be prepared: pip install opencv-python-headless"
             )
         # Its own ten tries take over three minutes to find that there is no network.
         with mock.patch.object(downloader, "MAX_RETRIES", 3):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import names_text
-from tf_ssl.data.decoding import has_image_suffix
+from tf_ssl.data.decoders.decoding import has_image_suffix
 from tf_ssl.data.layouts import files, layout
 from tf_ssl.data.listing import Split
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tf_ssl.core.errors import UsageError
-from tf_ssl.data.decoding import has_image_suffix
+from tf_ssl.data.decoders.decoding import has_image_suffix
 from tf_ssl.data.layouts import files, label_cells, layout, spelling, table
 from tf_ssl.data.layouts.table import Column
 from tf_ssl.data.listing import Source, Split, label_set

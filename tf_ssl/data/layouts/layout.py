@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from tf_ssl.core.errors import UsageError
-from tf_ssl.data import decoding
+from tf_ssl.data.decoders import decoding
 from tf_ssl.data.layouts import files
 
 IMAGE, MASK, DEPTH, DRAWING, BOXES = "image", "mask", "depth", "drawing", "boxes"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tf_ssl.core import storage
 from tf_ssl.core.errors import UsageError
-from tf_ssl.data.decoding import has_image_suffix
+from tf_ssl.data.decoders.decoding import has_image_suffix
 from tf_ssl.data.layouts import files
 
 STARTS_A_FORMULA = tuple("=+-@\t\r")

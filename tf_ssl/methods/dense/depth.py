@@ -28,7 +28,7 @@ class Depth(DenseMethod):
 
     def metres(self, images: Tensor, size: tuple[Any, Any], training: bool) -> Tensor:
         coarse = self.head(self(images, training=training), training=training)
-        offsets = upsampled(coarse, self.stride >> self.blocks, ops.shape(images)[1:3], size)
+        offsets = upsampled(coarse, self.stride / 2**self.blocks, ops.shape(images)[1:3], size)
         return self.typical_depth * (1 + offsets[..., 0])
 
     def objective(self, images: Tensor, targets: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def _on_frozen_networks(
     config: AutoConfig, asked: Request, source: Source, devices: "Devices", budget: Budget
 ) -> Fitted | None:
     """Returns None if the networks cannot be had."""
-    from tf_ssl.networks.hub import Unavailable
+    from tf_ssl.networks.published.hub import Unavailable
     from tf_ssl.workflows.auto import frozen
 
     model = None

@@ -21,7 +21,7 @@ from tf_ssl.methods.dense import detection
 from tf_ssl.networks.feature_maps import backbone, maps_by_stride
 from tf_ssl.runs.config import DenseConfig
 from tf_ssl.tasks import defaults, initial_encoder, inputs
-from tf_ssl.tasks.dense_evaluator import DenseEvaluator
+from tf_ssl.tasks.dense.evaluator import DenseEvaluator
 from tf_ssl.tasks.task import Task
 
 _ANCHORS, _IMAGES_FOR_ANCHORS = 9, 5000

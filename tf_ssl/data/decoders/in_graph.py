@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ssl.data.deep import USUAL_WHITES
+from tf_ssl.data.decoders.deep import USUAL_WHITES
 from tf_ssl.data.spec import LIGHT_INK, MOST_PIXELS, InputSpec
 
 _ORIENTATION_TAG = 0x0112

@@ -1,9 +1,9 @@
-"""Reads ResNets and vision transformers in the formats of timm and of transformers."""
+"""Reads networks in the formats of timm and of transformers."""
 
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,16 @@ import numpy as np
 import safetensors.numpy
 
 from tf_ssl.core.errors import UsageError, first_line
-from tf_ssl.networks import catalog, vit
+from tf_ssl.networks import catalog
+from tf_ssl.networks.published import vit
+from tf_ssl.networks.published.mobilenet import mobilenet
 from tf_ssl.networks.resnet import resnet
 
 Config = dict[str, Any]
 Tensors = Mapping[str, np.ndarray]
 
 _RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+_MOBILENET = "mobilenetv3_small_100"
 _TIMM_VIT = re.compile(r"vit_(tiny|small|base|large)_patch(\d+)_\d+")
 _TIMM_HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16}
 _TRANSFORMERS = ("vit", "dinov2", "dinov2_with_registers")
@@ -27,7 +30,7 @@ _ASSUMED: Config = {"num_channels": 3, "in_chans": 3, "use_swiglu_ffn": False, "
 _ASSUMED |= {"downsample_in_first_stage": False, "downsample_in_bottleneck": False}
 _ASSUMED_OF_RESNETS = {"hidden_act": "relu", "global_pool": "avg"}
 _ASSUMED_OF_TRANSFORMERS = {"hidden_act": "gelu", "global_pool": "token"}
-_NORM = ("weight", "bias", "running_mean", "running_var")
+_PARTS = ("weight", "bias", "running_mean", "running_var")
 # From the names of transformers to those of timm.
 _RENAMED = {
     r"^(resnet|vit|dinov2|dinov2_with_registers)\.": "",
@@ -62,7 +65,8 @@ def load(name: str) -> keras.Model:
         tensors = {
             _as_in_timm(key): each for key, each in safetensors.numpy.load_file(path).items()
         }
-        return (_resnet if config["architecture"] in _RESNETS else _transformer)(config, tensors)
+        builders = dict.fromkeys(_RESNETS, _resnet) | {_MOBILENET: _mobilenet}
+        return builders.get(config["architecture"], _transformer)(config, tensors)
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
         raise UsageError(f"{path} holds no {config['architecture']}: {error}.") from error
 
@@ -76,15 +80,17 @@ def read_config(name: str) -> Config:
         designs = {each: catalog.architecture(each) for each in _RESNETS}
         kind = next((k for k, v in designs.items() if (v.blocks, v.bottleneck) == own), None)
     architecture = str(kind or config.get("architecture"))
-    is_resnet = architecture in _RESNETS
-    assumed = _ASSUMED | (_ASSUMED_OF_RESNETS if is_resnet else _ASSUMED_OF_TRANSFORMERS)
+    is_convolutional = architecture in (*_RESNETS, _MOBILENET)
+    assumed = _ASSUMED | (_ASSUMED_OF_RESNETS if is_convolutional else _ASSUMED_OF_TRANSFORMERS)
     arguments = config.get("model_args") or {}
     is_usual = all((config | arguments).get(key, value) == value for key, value in assumed.items())
     is_usual &= arguments.keys() <= {*assumed, "num_classes", "img_size", "dynamic_img_size"}
-    is_known = is_resnet or architecture in _TRANSFORMERS or _TIMM_VIT.fullmatch(architecture)
+    is_known = (
+        is_convolutional or architecture in _TRANSFORMERS or _TIMM_VIT.fullmatch(architecture)
+    )
     if not (is_known and is_usual):
         raise UsageError(
-            f"{name} is no ResNet, ViT or DINOv2 that tf_ssl can build. Choose one such as "
+            f"{name} is no ResNet, ViT, DINOv2 or other network that tf_ssl can build. Choose "
             f"{catalog.STOCK} or {catalog.DINOV2}, or give a .keras file."
         )
     if kind:
@@ -111,11 +117,19 @@ def read_config(name: str) -> Config:
 def _resnet(config: Config, tensors: Tensors) -> keras.Model:
     statistics = config["mean"], config["std"]
     model = resnet(config["architecture"], small_stem=False, normalization=statistics)
-    for layer in model.layers:
-        if isinstance(layer, keras.layers.Conv2D):
-            layer.set_weights([tensors[f"{_timm_name(layer.name)}.weight"].transpose(2, 3, 1, 0)])
-        elif isinstance(layer, keras.layers.BatchNormalization):
-            layer.set_weights([tensors[f"{_timm_name(layer.name)}.{part}"] for part in _NORM])
+    return _filled(model, tensors, _timm_name)
+
+
+def _mobilenet(config: Config, tensors: Tensors) -> keras.Model:
+    return _filled(mobilenet((config["mean"], config["std"])), tensors, str)
+
+
+def _filled(model: keras.Model, tensors: Tensors, name_of: Callable[[str], str]) -> keras.Model:
+    for layer in (each for each in model.layers if each.weights):
+        for variable, part in zip(layer.weights, _PARTS, strict=False):
+            value = tensors[f"{name_of(layer.name)}.{part}"]
+            value = value.transpose(2, 3, 1, 0) if value.ndim == 4 else value
+            variable.assign(value.reshape(variable.shape))
     return model
 
 

@@ -16,7 +16,7 @@ import pillow_heif
 from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngImageFile
 
-from tf_ssl.data import deep
+from tf_ssl.data.decoders import deep
 from tf_ssl.data.listing import Encoded
 from tf_ssl.data.spec import DRAFT_FACTOR, LIGHT_INK, MOST_PIXELS, InputSpec
 

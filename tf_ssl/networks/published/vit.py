@@ -3,6 +3,7 @@
 Shapes: B images, H x W patches, T tokens, D features, G cells along a side of the position grid.
 """
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from keras import KerasTensor as Tensor
 from keras import layers, ops
 
+from tf_ssl.core.keras_compat import all_layers
 from tf_ssl.networks.blocks import normalized_pixels
 
 MARGIN = 2  # cells around the position grid, which the bicubic filter reaches into
@@ -45,8 +47,8 @@ def vit(design: Architecture, normalization: tuple[Sequence[float], ...]) -> ker
     learned = layers.Dense(count * design.width, use_bias=False, name="learned_tokens")
     first = layers.Reshape((count, design.width))(learned(ops.ones_like(x[:, 0, :1])))
     x = layers.Concatenate(axis=1)([first, x])
-    for block in range(design.depth):
-        x = _block(x, design, f"block{block}")
+    for number in range(design.depth):
+        x = block(x, design, f"block{number}")
     tokens_btd = layers.LayerNormalization(epsilon=design.epsilon, name="tokens")(x)
     return keras.Model(pixels, tokens_btd[:, 0], name="vit")
 
@@ -59,7 +61,41 @@ def with_patch_mean(encoder: keras.Model) -> keras.Model:
     return keras.Model(encoder.input, layers.Concatenate()(both), name=encoder.name)
 
 
-def _block(x: Tensor, design: Architecture, name: str) -> Tensor:
+def found_in(model: keras.Model) -> keras.Model | None:
+    """Returns a transformer of `vit` that lies at any depth of `model`."""
+    inner = (each for each in all_layers(model) if isinstance(each, keras.Model))
+    return next((m for m in inner if "learned_tokens" in {x.name for x in m.layers}), None)
+
+
+def patch_map(encoder: keras.Model) -> keras.Model:
+    """Returns a transformer that gives its patch tokens as a feature map, [B, H, W, D].
+
+    Its input is padded, so that a feature is centred on the pixel at its place times the stride,
+    as a convolutional network's is.
+    """
+    patches, tokens_btd = encoder.get_layer("patches"), encoder.get_layer("tokens").output
+    first = encoder.get_layer("learned_tokens").units // tokens_btd.shape[-1]
+    ones_hw = ops.ones_like(patches.output[0, :, :, 0], "int32")
+    rows, columns = ops.cumsum(ones_hw, axis=0) - 1, ops.cumsum(ones_hw, axis=1) - 1
+    places_hw = first + rows * ops.sum(ones_hw, axis=1, keepdims=True) + columns
+    inner = keras.Model(encoder.input, ops.take(tokens_btd, places_hw, axis=1), name=encoder.name)
+    pixels, side = keras.Input((None, None, 3), name="pixels"), patches.strides[0]
+    padded = layers.ZeroPadding2D([(side // 2, (side - 1) // 2)] * 2)(pixels)
+    return keras.Model(pixels, {f"stride_{side}": inner(padded)}, name=f"{encoder.name}_backbone")
+
+
+def blocks_above(encoder: keras.Model) -> list[int]:
+    """Counts, for each of `encoder.weights`, the blocks that follow its own. Others have none."""
+    above, transformer = dict[int, int](), found_in(encoder)
+    names = [re.match(r"block(\d+)", x.name) for x in transformer.layers] if transformer else []
+    depth = max((int(name[1]) + 1 for name in names if name), default=0)
+    for layer, name in zip(transformer.layers if transformer else [], names, strict=True):
+        count = depth - 1 - int(name[1]) if name else 0 if layer.name == "tokens" else depth
+        above |= dict.fromkeys(map(id, layer.weights), count)
+    return [above.get(id(weight), 0) for weight in encoder.weights]
+
+
+def block(x: Tensor, design: Architecture, name: str) -> Tensor:
     def scaled(y: Tensor, number: int) -> Tensor:
         scale = layers.DepthwiseConv1D(1, use_bias=False, name=f"{name}_scale{number}")
         return scale(y) if design.has_layer_scale else y

@@ -1,0 +1,1 @@
+"""A run that learns masks, boxes or depth maps."""
