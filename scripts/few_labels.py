@@ -3,13 +3,13 @@
   python scripts/few_labels.py FOLDER [FOLDER ...] [--minutes=5] [--out=runs/few_labels]
 
 Each folder holds pool/ without labels, and labelled/ and test/ with class subfolders. Run it again
-to resume. Every run after a folder's first finds its features in the cache.
+to resume. The time is that of `tf_ssl.fit`, and is short if the features are in the cache.
 """
 
 import argparse
+import csv
 import json
-import subprocess
-import sys
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from sklearn.linear_model import LogisticRegression
 
 import tf_ssl
 from tf_ssl.networks.catalog import DINOV2
+from tf_ssl.runs.directory import read_evaluations
 
 
 def the_script(folder: Path) -> float:
@@ -35,15 +36,31 @@ def the_script(folder: Path) -> float:
     return LogisticRegression(max_iter=1000).fit(*embedded("labelled")).score(*embedded("test"))
 
 
-def ours(folder: Path, run_dir: Path, minutes: float) -> dict[str, Any]:
-    flags = f"--data={folder}/pool", f"--labeled={folder}/labelled", f"--minutes={minutes}"
-    command, began = [sys.executable, "-m", "tf_ssl.auto", *flags], time.monotonic()
-    subprocess.run([*command, f"--run_dir={run_dir}"], check=True, stdout=sys.stderr)
+def ours(folder: Path, run_dir: Path, minutes: float, format: str) -> dict[str, Any]:
+    began = time.monotonic()
+    model = tf_ssl.fit(folder / "pool", folder / "labelled", minutes, run_dir, format=format)
     row: dict[str, Any] = {"minutes": (time.monotonic() - began) / 60}
-    row["pool"] = json.loads((run_dir / "summary.json").read_text())["unlabelled_images"]
-    stated = [json.loads(path.read_text()) for path in run_dir.glob("evaluations/auto-*.json")]
-    row["stated"] = [round(100 * end) for each in stated for end in each["interval"]]
-    return row | {"auto": tf_ssl.load(run_dir).evaluate(folder / "test", metric="top1")["score"]}
+    row["stated"] = [round(100 * end) for end in _latest(run_dir).get("interval", [])]
+    answers = model.predict(folder / "test")
+    hits = np.array(answers.labels) == [Path(path).parent.name for path in answers.paths]
+    row |= {"auto": hits.mean(), "sure": np.mean(~answers.unsure)}
+    row |= {
+        "right when sure": hits[~answers.unsure].mean(),
+        "unfamiliar": answers.unfamiliar.mean(),
+    }
+
+    # A second round, which is given the test images to score, shows what each stage adds.
+    with (table := run_dir / "with_test.csv").open("w", newline="") as file:
+        parts = {"train": "labelled", "test": "test"}.items()
+        files = [(x, split) for split, name in parts for x in folder.absolute().glob(f"{name}/*/*")]
+        rows = [(path, path.parent.name, split, "") for path, split in files]
+        csv.writer(file).writerows([("path", "label", "split", "subfolder"), *rows])
+    tf_ssl.fit(folder / "pool", table, minutes, run_dir, format="none")
+    return row | {"stages": [each["score"] for each in _latest(run_dir)["candidates"]]}
+
+
+def _latest(run_dir: Path) -> dict[str, Any]:
+    return [{}, *read_evaluations(run_dir).values()][-1]
 
 
 def main() -> None:
@@ -51,19 +68,26 @@ def main() -> None:
     parser.add_argument("folders", type=Path, nargs="+")
     parser.add_argument("--minutes", type=float, default=5)
     parser.add_argument("--out", type=Path, default=Path("runs/few_labels"))
+    parser.add_argument("--format", default="saved_model", help="none leaves the export out")
+    parser.add_argument("--noscript", action="store_true", help="leave the script out")
     options = parser.parse_args()
-    print(
-        "| | The script | auto | Stated interval | Pool images used | Minutes |\n|---|" + "---|" * 5
-    )
+    shares = ["script", "auto", "sure", "right when sure", "unfamiliar"]
+    print("| |", " | ".join([*shares, "stated", "stages", "minutes"]), "|\n|" + "---|" * 9)
     for folder in options.folders:
         run_dir = options.out / f"{folder.name}-{options.minutes:g}"
         if not (kept := Path(f"{run_dir}.json")).exists():
-            row = ours(folder, run_dir, options.minutes) | {"script": the_script(folder)}
-            kept.write_text(json.dumps(row))
+            shutil.rmtree(run_dir, ignore_errors=True)  # its features stay in the cache
+            row = ours(folder, run_dir, options.minutes, options.format)
+            kept.write_text(
+                json.dumps(row | ({} if options.noscript else {"script": the_script(folder)}))
+            )
         row = json.loads(kept.read_text())
-        cells = [folder.name, f"{100 * row['script']:.1f}", f"{100 * row['auto']:.1f}"]
-        cells += ["-".join(map(str, row["stated"])), f"{row['pool']:,}", f"{row['minutes']:.1f}"]
-        print("| " + " | ".join(cells) + " |", flush=True)
+        cells = [folder.name, *(f"{100 * row[name]:.1f}" if name in row else "" for name in shares)]
+        cells += [
+            "-".join(map(str, row["stated"])),
+            ", ".join(f"{100 * x:.1f}" for x in row["stages"]),
+        ]
+        print("|", " | ".join([*cells, f"{row['minutes']:.1f}"]), "|", flush=True)
 
 
 if __name__ == "__main__":

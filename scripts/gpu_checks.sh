@@ -2,7 +2,9 @@
 # The checks for a GPU machine that has JAX, PyTorch and no network. From the repository's root:
 #
 #   sh scripts/gpu_checks.sh pack CIFAR10     at home: fills .travel/ with images and wheels
-#   sh scripts/gpu_checks.sh byol|sla|speed   on that machine; further arguments are passed on
+#   sh scripts/gpu_checks.sh CHECK             on that machine; further arguments are passed on
+#
+# CHECK is byol, sla, fast, speed or embedding.
 #
 # Each call ends within ten minutes. After an exit status of 3, call it again to go on. The
 # state is in $WORK; SLA's, in sla/, is small enough to carry to another machine.
@@ -36,13 +38,22 @@ byol | sla)
     exec "$PYTHON" scripts/train_jax.py --flagfile="flags/${check}_cifar10.cfg" \
         --data="$WORK/images" --run_dir="$WORK/$check" --stop_after=500 "$@"
     ;;
+fast)
+    exec "$PYTHON" scripts/train_jax.py --flagfile=flags/fast_cifar10.cfg \
+        --data="$WORK/images" --run_dir="$WORK/fast" --stop_after=500 "$@"
+    ;;
+embedding)
+    [ $# -gt 0 ] || set -- bfloat16 256
+    "$PYTHON" scripts/embedding_speed.py ours "$@"
+    "${PEERS:-$PYTHON}" scripts/embedding_speed.py theirs "$@"
+    ;;
 speed)
     timeout 570 "$PYTHON" scripts/benchmark.py --ours=ours_on_jax --peers="${PEERS:-$PYTHON}" \
         --data="$WORK/images/test" --out="$WORK/speed" --cases byol_resnet18 \
         --precision=mixed_bfloat16 --batch_size=512 --resume "$@" || exit $(($? == 124 ? 3 : 1))
     ;;
 *)
-    echo "Choose pack, byol, sla or speed." >&2
+    echo "Choose pack, byol, sla, fast, speed or embedding." >&2
     exit 2
     ;;
 esac

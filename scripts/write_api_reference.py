@@ -17,14 +17,14 @@ saved as `encoder_file`. `photos` holds the folders `dark/` and `light/`, `run_d
 them, and `new/` holds two more images."""
 SECTIONS = {
     "From a folder to a model": "fit load Predictor Predictions InputSpec UsageError",
-    "Methods": "BYOL SimCLR SLA Supervised DataAugmentation MultiTask ProtoNet MetaOptNet",
+    "Methods": "BYOL SimCLR SLA Supervised DataAugmentation MultiTask ProtoNet MetaOptNet Distill",
     "Base classes": "TwoViews Classifier Method",
     "Networks": "resnet conv4 resnet12 pretrained backbone",
     "Augmentation": "view_pair View Augment",
-    "Training": "LARS SGD warmup_cosine Accumulate Balance TargetEMA Resume",
+    "Training": "Muon LARS SGD warmup_cosine Accumulate Balance TargetEMA Resume",
 }
 MEMBERS = {
-    "Predictor": "predict embed evaluate export class_names keras_model",
+    "Predictor": "predict embed evaluate export distill class_names keras_model",
     "Classifier": "objective classifier",
     "TwoViews": "objective",
     "Method": "build_heads minimize pace_encoder",

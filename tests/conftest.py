@@ -9,8 +9,11 @@ import keras
 import pytest
 import tensorflow_datasets as tfds
 from helpers import CLASSES, tiny_encoder, write_colours
+from transformers_format import write_dinov2
 
 from tf_ssl import train
+from tf_ssl.networks import catalog
+from tf_ssl.networks.published import hub
 from tf_ssl.training import devices
 
 # Logical devices can be made only before TensorFlow first computes.
@@ -91,6 +94,20 @@ def tfds_home(tmp_path, monkeypatch):
     monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))  # read at import
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     return tmp_path
+
+
+@pytest.fixture
+def tiny_networks(tmp_path, monkeypatch):
+    """Stand in for those that `auto` downloads."""
+
+    def load(name):
+        keras.utils.set_random_seed(0)
+        return real(f"hf:{tmp_path / 'vit'}") if name == catalog.DINOV2 else tiny_encoder(None)
+
+    real = hub.load
+    write_dinov2(tmp_path / "vit")
+    monkeypatch.setattr(hub, "load", load)
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture

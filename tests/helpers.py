@@ -1,5 +1,7 @@
 """Small encoders and images that several test files use."""
 
+import shutil
+
 import keras
 import numpy as np
 from keras import layers
@@ -106,3 +108,13 @@ def numeric_gradient(loss, weight):
             gradient[index] += sign * loss() / 2e-6
             weight[index] -= sign * 1e-6
     return gradient
+
+
+def browser_page(driver):
+    """Returns a page of Chromium, and a list that collects its requests, dialogs and errors."""
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    page = driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
+    events = []
+    for kind in ("dialog", "pageerror", "console", "request"):
+        page.on(kind, lambda event: events.append(getattr(event, "url", event)))
+    return page, events

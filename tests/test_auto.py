@@ -1,37 +1,28 @@
 """`auto` on frozen networks, with tiny ones in place of the hub's; and label propagation."""
 
+import csv
 import json
+import shlex
 import shutil
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
-from helpers import CLASSES, decoded, evaluated, write_colours, write_images
-from transformers_format import write_dinov2
+from helpers import CLASSES, browser_page, decoded, evaluated, write_colours, write_images
+from PIL import Image
+from playwright.sync_api import sync_playwright
 
 import tf_ssl
-from tf_ssl import auto, train
-from tf_ssl.analysis.propagation import FeatureSpace
+from tf_ssl import audit, auto, train
+from tf_ssl.analysis.propagation import FeatureSpace, can_tell_apart
 from tf_ssl.data.groups import Groups
 from tf_ssl.data.spec import CacheSettings
 from tf_ssl.evaluation.feature_cache import FeatureCache
-from tf_ssl.networks import catalog
-from tf_ssl.networks.published import hub
 from tf_ssl.workflows.auto import heads
+from tf_ssl.workflows.auto.embedding import Embedder
 
-
-@pytest.fixture(autouse=True)
-def _tiny_networks(tmp_path, monkeypatch):
-    def load(name):
-        keras.utils.set_random_seed(0)
-        return (
-            real(f"hf:{tmp_path / 'vit'}") if name == catalog.DINOV2 else tf_ssl.resnet("resnet8")
-        )
-
-    real = hub.load
-    write_dinov2(tmp_path / "vit")
-    monkeypatch.setattr(hub, "load", load)
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("tiny_networks")
 
 
 def clusters(sizes, seed):
@@ -56,6 +47,25 @@ def test_the_pool_makes_up_for_few_labels_even_with_skew_and_strangers(sizes, se
         )
     )
     assert with_pool >= max(alone - 0.01, 0.8)
+
+
+def test_the_projector_shrinks_what_differs_between_views_as_numpy_does():
+    points, labels = clusters([60] * 3, 0)
+    noise = np.random.default_rng(0).normal(0, 6, (2, len(points), 4)).astype(np.float32)
+    first, second = (np.hstack([points[:, :16], each]) for each in noise)
+    known = np.where(np.arange(180) % 60 == 0, labels, -1)
+    space = FeatureSpace(first, [(20, 1.0)])
+    before, after = (
+        np.abs(each.propagate(known, np.zeros((180, 3)), known < -1).kernel)
+        for each in (space, space.blind_to(second - first))
+    )
+    assert after[16:].sum() / after[:3].sum() < 0.3 * before[16:].sum() / before[:3].sum()
+
+
+def test_a_transform_is_told_apart_only_if_it_changes_all_images_alike():
+    one, other = np.random.default_rng(0).normal(size=(2, 64, 30))
+    assert not can_tell_apart(one, one + other)
+    assert can_tell_apart(one, one + other + 1)
 
 
 def test_cross_validation_finds_random_labels_no_better_than_chance(tmp_path):
@@ -109,7 +119,9 @@ def test_auto_uses_every_label_and_the_pool_and_states_what_to_expect(colours, t
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert (summary["images_trained_on"], summary["unlabelled_images"]) == (15, 120)
     page = (tmp_path / "run" / "report.html").read_text()
-    assert all(text in page for text in ("Expected top-1", "tf_ssl.auto --data", "class token"))
+    assert all(
+        x in page for x in ("Expected top-1", "tf_ssl.auto --data", "usual script", " MB, and")
+    )
     assert CLASSES[0] not in page
 
     model = tf_ssl.load("run")
@@ -121,9 +133,7 @@ def test_auto_uses_every_label_and_the_pool_and_states_what_to_expect(colours, t
     assert capsys.readouterr().out.splitlines()[:5] == first.splitlines()[:5]
     with pytest.raises(tf_ssl.UsageError, match="is a run of"):
         train.main(["--run_dir=run"])
-    write_images(tmp_path / "labelled" / CLASSES[1] / "more", 1)
-    with pytest.raises(tf_ssl.UsageError, match="its data has changed"):
-        auto.main(flags)
+    assert [each.name for each in Path("run/classifiers").iterdir() if "early" in each.name] == []
 
 
 def test_test_images_are_scored_and_change_nothing_that_is_learned(colours, tmp_path):
@@ -149,3 +159,92 @@ def test_one_label_a_class_and_no_time_still_give_a_model_and_claim_nothing(colo
     assert "no accuracy can be estimated" in model.verdict
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["unlabelled_images"] <= 32
     assert set(model.predict(colours / "test").labels) <= set(CLASSES)
+
+
+def test_a_classifier_is_there_before_the_pool_and_a_stopped_run_goes_on(colours, monkeypatch):
+    write_colours(Path("labelled"), 5, 20)
+    settings = {"run_dir": "run", "image_size": 16, "format": "none"}
+    with monkeypatch.context() as patch:
+        patch.setattr(Embedder, "pool", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            tf_ssl.fit(colours, "labelled", **settings)
+    assert tf_ssl.load("run").evaluate(colours / "test")["score"] > 0.6
+    assert "label propagation" in tf_ssl.fit(colours, "labelled", **settings).verdict
+    assert len(list(Path("run/classifiers").iterdir())) == 1
+
+
+def test_a_round_with_more_labels_loads_no_network_and_shows_its_gain(colours, monkeypatch):
+    shutil.copytree(colours / "train", "photos")
+    write_colours(Path("labelled"), 4, 20)
+    settings = {"run_dir": "run", "image_size": 16, "format": "none"}
+    first = tf_ssl.fit("photos", "labelled", **settings).predict("photos").probabilities
+    for name in CLASSES:
+        shutil.copy(f"photos/{name}/1.png", f"labelled/{name}/new.png")
+    with monkeypatch.context() as patch:
+        patch.setattr(keras.saving, "load_model", None)
+        second = tf_ssl.fit("photos", "labelled", minutes=3, **settings)
+        answers = second.predict("photos")
+    assert "The 3 new labels take the score from" in second.verdict
+    earlier = tf_ssl.load("run", classifier=min(Path("run/classifiers").iterdir()).name)
+    np.testing.assert_array_equal(earlier.predict("photos").probabilities, first)
+    pixels = [np.asarray(Image.open(path).resize((16, 16))) for path in answers.paths[:9]]
+    np.testing.assert_allclose(
+        second.keras_model(np.array(pixels)), answers.probabilities[:9], atol=1e-3
+    )
+
+
+def test_the_audit_ranks_planted_mistakes_first_and_changes_nothing(colours, tmp_path):
+    write_colours(Path("labelled"), 20, 20)
+    for number, (old, new) in enumerate(zip(CLASSES, np.roll(CLASSES, 1), strict=True)):
+        Path("labelled", old, "0.png").rename(Path("labelled", new, f"wrong{number}.png"))
+    tf_ssl.fit(colours, "labelled", run_dir="run", image_size=16, format="none")
+    before = sorted(Path("labelled").rglob("*"))
+    assert audit.main(["--run_dir=run", "--output=audit.csv"]) == 0
+    rows = list(csv.DictReader(Path("audit.csv").read_text("utf-8-sig").splitlines()))
+    top = {Path(row["path"]).name: row["likely_label"].removeprefix("'") for row in rows[:3]}
+    assert top == {f"wrong{number}.png": name for number, name in enumerate(CLASSES)}
+    assert (len(rows), sorted(Path("labelled").rglob("*"))) == (60, before)
+    assert (
+        "wrong0.png" in Path("run/report.html").read_text().partition("Labels that look wrong")[2]
+    )
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_a_bare_folder_is_labelled_by_keyboard_and_then_gives_a_classifier(colours, tmp_path):
+    def label(names):
+        page.goto((tmp_path / "run" / "label.html").as_uri())
+        for _ in range(count := page.locator("#strip figure").count()):
+            page.keyboard.type(names[classes[page.inner_text("#path")]])
+            page.keyboard.press("Enter")
+        page.reload()
+        assert page.inner_text("#count") == f"{count} of {count} labelled"
+        with page.expect_download() as download:
+            page.keyboard.press("Control+s")
+        download.value.save_as("labels.csv")
+        assert auto.main(shlex.split(page.inner_text("pre"))[3:]) == 0
+        return json.loads(Path("run/summary.json").read_text())["images_trained_on"]
+
+    Path("photos").mkdir()
+    classes, names = {}, dict(zip(CLASSES, ["</script><b>", "=1+1", 'a; "b"'], strict=True))
+    for number, file in enumerate(sorted(colours.glob("train/*/[0-9]*.png"))):
+        classes[str(shutil.copy(file, tmp_path / "photos" / f"{number}.png"))] = file.parent.name
+    flags = ["--data=photos", "--run_dir=run", "--image_size=16", "--format=none", "--to_label=12"]
+    assert auto.main(flags) == 0
+    with sync_playwright() as driver:
+        page, events = browser_page(driver)
+        assert (label(names), label(names)) == (12, 24)
+    assert [each for each in events if not str(each).startswith(("data:", "file:", "blob:"))] == []
+    answers = tf_ssl.load("run").predict("photos")
+    truth = [names[classes[str(tmp_path / path)]] for path in answers.paths]
+    assert np.mean(np.array(answers.labels) == truth) > 0.9
+
+
+def test_a_table_keeps_the_groups_of_its_subfolder_column(tmp_path):
+    files = sorted(write_images(tmp_path / "far" / "away", 4).iterdir())
+    rows = [
+        f"{file},{'ab'[i % 2]},{folder}"
+        for i, (file, folder) in enumerate(zip(files, ["a/p1", "b/p1", "p2", ""], strict=True))
+    ]
+    Path("labels.csv").write_text("\n".join(["path,label,subfolder", *rows]))
+    images = decoded("labels.csv").splits["train"]
+    assert [*Groups("auto", ["a", "b"]).names(images)] == ["p1", "p1", "p2", None]

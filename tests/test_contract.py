@@ -42,6 +42,11 @@ def new_model(method, optimizer=None, **compile_options):
     if METHODS[method].family == "few_shot":
         options = {"ways": 2, "shots": 2, "queries": 2, "transforms": "rotation2"}
         options["augment"] = tf_ssl.Augment(8, padding=1)
+    elif method == "distill":
+        pixels = keras.Input((12, 12, 3))
+        features = tiny_encoder(12)(pixels)
+        outputs = {"embedding": features, "logits": keras.layers.Dense(3)(features)}
+        options = {"teacher": keras.Model(pixels, outputs), "augment": tf_ssl.Augment(8, padding=1)}
     elif method == "sla":
         options["balance"] = tf_ssl.Balance([90, 9, 2], ldam=True, reweight_from=1)
     model = kind(tiny_encoder(), seed=5, **options)

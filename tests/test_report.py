@@ -3,14 +3,13 @@
 import shutil
 
 import pytest
-from helpers import CLASSES
+from helpers import CLASSES, browser_page
 from playwright.sync_api import sync_playwright
 
 from tf_ssl import evaluate
 from tf_ssl.report.page import _TEMPLATES
 
 SCRIPT = "<script>alert(1)</script>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
@@ -21,12 +20,7 @@ def test_the_page_is_whole_offline_and_keeps_names_as_text(byol_run, colours, tm
     evaluate.main([f"--run_dir={byol_run}", f"--data={tmp_path / 'labels.csv'}", "--per_class=1"])
 
     with sync_playwright() as driver:
-        page = driver.chromium.launch(
-            executable_path=shutil.which("chromium"), args=QUIET
-        ).new_page()
-        events = []
-        for kind in ("dialog", "pageerror", "console", "request"):
-            page.on(kind, lambda event: events.append(getattr(event, "url", event)))
+        page, events = browser_page(driver)
         page.goto(address := (byol_run / "report.html").as_uri())
         assert [each for each in events if not str(each).startswith("data:")] == [address]
 

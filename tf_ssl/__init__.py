@@ -28,6 +28,7 @@ if not _starting_command:
     from tf_ssl.methods.baselines import DataAugmentation, MultiTask, Supervised
     from tf_ssl.methods.byol import BYOL, TargetEMA
     from tf_ssl.methods.classifier import Classifier
+    from tf_ssl.methods.distill import Distill
     from tf_ssl.methods.few_shot import MetaOptNet, ProtoNet
     from tf_ssl.methods.method import Method
     from tf_ssl.methods.simclr import SimCLR
@@ -54,6 +55,7 @@ __all__ = [
     "Balance",
     "Classifier",
     "DataAugmentation",
+    "Distill",
     "InputSpec",
     "MetaOptNet",
     "Method",

@@ -16,6 +16,8 @@ COMMANDS = [
     "embed",
     "similar",
     "export",
+    "distill",
+    "audit",
     "transfer",
     "tune",
 ]

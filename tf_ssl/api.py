@@ -43,14 +43,15 @@ def fit(
     ['dark', 'light']
     """
     from tf_ssl.workflows import train
-    from tf_ssl.workflows.auto.stages import AutoConfig, auto
+    from tf_ssl.workflows.auto.settings import AutoConfig
+    from tf_ssl.workflows.auto.stages import auto
 
     settings |= {"data": data, "labeled": labeled, "minutes": minutes, "run_dir": run_dir}
     with messages.showing() if verbose else contextlib.nullcontext():
         if method:
             return load(train.train(settings | {"method": method}, Budget())[0])
         done = auto(AutoConfig.of(settings), Budget())
-        messages.log.info(done.exported)
+        messages.log.info(done.written)
         return load(done.run_dir, classifier=done.classifier)
 
 

@@ -1,6 +1,7 @@
-"""Writes a finished run's embedding of each image.
+"""Writes each image's embedding by a finished run, or by a pretrained network.
 
   python -m tf_ssl.embed --run_dir=DIR --data=SOURCE --output=F.npz [--projector=DIR]
+  python -m tf_ssl.embed --encoder=hf:facebook/dinov2-small --data=SOURCE --output=F.npz
 
 The file holds two arrays: paths, and embeddings.
 """
@@ -9,14 +10,13 @@ import numpy as np
 
 from tf_ssl.cli import command_line, projector
 from tf_ssl.core.outputs import Output
-from tf_ssl.runs.finished import Run
 from tf_ssl.workflows.use import EmbedConfig, embed
 
 
 @command_line.command
 def main(arguments: list[str]) -> int:
     config = EmbedConfig.of(command_line.parse(arguments, [EmbedConfig], __doc__))
-    Run.open(config.run_dir)  # a wrong run is named before a wrong output
+    config.run()  # a wrong run is named before a wrong output
     output = Output(config.output, config.overwrite)
     board = config.projector and Output(config.projector, config.overwrite, is_folder=True)
     ((data, paths, features),) = embed(config)

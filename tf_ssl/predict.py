@@ -1,4 +1,4 @@
-"""Classifies images with a finished run, and writes a CSV of path, label, probability and unsure.
+"""Classifies images with a finished run, and writes a CSV of labels, probabilities and doubts.
 
   python -m tf_ssl.predict --run_dir=DIR --data=SOURCE --output=F.csv [--support=FOLDER]
 

@@ -4,10 +4,14 @@ The result is a linear head. Shapes: N images, with labels or without; D feature
 directions, C classes.
 """
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from scipy import linalg, sparse
+from sklearn.linear_model import RidgeClassifier
+from sklearn.model_selection import GroupKFold, cross_val_score
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
@@ -17,7 +21,7 @@ from tf_ssl.evaluation.logistic import Head
 from tf_ssl.evaluation.probes import nearest
 
 _MOST_DIRECTIONS, _NEIGHBOURS, _ROUNDS = 512, 10, 6
-_RIDGE, _LABEL_WEIGHT, _PROBE_C = 1.0, 5.0, 30.0
+_RIDGE, _LABEL_WEIGHT, _PROBE_C, _INVARIANCE = 1.0, 5.0, 30.0, 4.0
 
 
 class FeatureSpace:
@@ -36,16 +40,33 @@ class FeatureSpace:
         scales_d = np.repeat(weights / np.sqrt(totals + 1e-12) / np.linalg.norm(weights), widths)
         scales_d = scales_d.astype(np.float32)
         count = min(_MOST_DIRECTIONS, *centred_nd.shape)
-        _, lengths_k, directions_kd = randomized_svd(
+        _, _, directions_kd = randomized_svd(
             normalize(centred_nd * scales_d), count, n_iter=2, random_state=0
         )
         self._plain_dk = scales_d[:, None] * directions_kd.T
-        # Whitening in full would blow up the weak directions, which are mostly noise.
-        variances_k = lengths_k**2 + np.mean(lengths_k[:50] ** 2) + 1e-12
-        self._white_dk = self._plain_dk / np.sqrt(variances_k, dtype=np.float32)
-        self._white_dk /= np.linalg.norm(centred_nd @ self._white_dk, axis=1).mean() + 1e-12
         self._plain_nk = centred_nd @ self._plain_dk
-        self._points_nk = normalize(centred_nd @ self._white_dk)
+        self._whiten(np.eye(count, dtype=np.float32))
+
+    def blind_to(self, changes_md: np.ndarray) -> Self:
+        """Shrinks the directions in which the features of two views of an image differ.
+
+        That is what BYOL asks of a linear projector, and here it has a closed form.
+        """
+        changes_mk = changes_md @ self._plain_dk
+        variances_k, directions_kk = linalg.eigh(changes_mk.T @ changes_mk)
+        shrinking_k = np.sqrt(1 + _INVARIANCE * variances_k.clip(0) / (variances_k.mean() + 1e-12))
+        (space := copy.copy(self))._whiten(directions_kk / shrinking_k)
+        return space
+
+    def _whiten(self, basis_kk: np.ndarray) -> None:
+        units_nk = normalize(self._plain_nk @ basis_kk)
+        variances_k, directions_kk = linalg.eigh(units_nk.T @ units_nk)
+        # Whitening in full would blow up the weak directions, which are mostly noise.
+        variances_k = variances_k.clip(0) + variances_k[-50:].mean() + 1e-12
+        white_kk = basis_kk @ directions_kk / np.sqrt(variances_k)
+        points_nk = self._plain_nk @ white_kk
+        length = np.linalg.norm(points_nk, axis=1).mean() + 1e-12
+        self._white_dk, self._points_nk = self._plain_dk @ white_kk / length, normalize(points_nk)
         rows, cosines = nearest(self._points_nk, self._points_nk, _NEIGHBOURS + 1)
         starts = np.arange(0, rows.size + 1, rows.shape[1])
         links = sparse.csr_array(
@@ -95,6 +116,20 @@ class FeatureSpace:
         return Head(
             kernel_dc.astype(np.float32), (bias_c - self._mean @ kernel_dc).astype(np.float32)
         )
+
+
+def can_tell_apart(features_nd: np.ndarray, transformed_nd: np.ndarray) -> bool:
+    """SLA's question: whether a linear head can name the transform that an image has had.
+
+    If it can, the transform changes what the images mean, and they must not be made to look alike.
+    """
+    both = np.concatenate([features_nd, transformed_nd])
+    both = normalize((both - both.mean(axis=0)) / (both.std(axis=0) + 1e-3 * both.std() + 1e-12))
+    is_transformed, images = np.divmod(np.arange(len(both)), len(features_nd))
+    scores = cross_val_score(
+        RidgeClassifier(), both, is_transformed, groups=images, cv=GroupKFold(8)
+    )
+    return bool(scores.mean() >= 0.72)
 
 
 def _smoothed(scores_nc: np.ndarray, graph_nn: sparse.csr_array, alpha: float) -> np.ndarray:

@@ -3,10 +3,13 @@
 Images are channels-first RGB in [0, 1], [B, 3, H, W]. Parameters hold one value per image, [B].
 """
 
+import math
+
 from keras import KerasTensor as Tensor
 from keras import ops
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+_LOG_SPAN = 8 * math.log(10)  # a spectrogram spans eight decades of power
 
 
 def jitter(images: Tensor, amounts_b4: Tensor, order_b4: Tensor) -> Tensor:
@@ -20,6 +23,36 @@ def jitter(images: Tensor, amounts_b4: Tensor, order_b4: Tensor) -> Tensor:
         images = _shift_and_stretch(images, amounts[:, BRIGHTNESS], 1 + amounts[:, CONTRAST])
         images = _saturate_and_turn(images, 1 + amounts[:, SATURATION], amounts[:, HUE])
     return images
+
+
+def jitter_bands(
+    images: Tensor,
+    draws_b4: Tensor,
+    brightness: float,
+    contrast: float,
+    gain: float,
+    dropout: float,
+) -> Tensor:
+    """Scales each channel, makes some flat, and changes brightness and contrast."""
+    # A draw has far more bits than one choice needs, so its multiples serve every channel.
+    multiples = (
+        97.0 * ops.sqrt(math.pi + ops.arange(images.shape[1], dtype="float32"))[:, None, None]
+    )
+    gains, chances = ((per_image(draws_b4[:, i]) * multiples) % 1 for i in (2, 3))
+    images = ops.where(chances < dropout, 0.5, images * (1 + gain * (2 * gains - 1)))
+    signed_b4 = 2 * draws_b4 - 1
+    return _shift_and_stretch(images, brightness * signed_b4[:, 0], 1 + contrast * signed_b4[:, 1])
+
+
+def mixed_in_power(spectrograms: Tensor, shares: Tensor) -> Tensor:
+    """Mixes each log spectrogram with its neighbour in the batch (Niizumi et al. 2021).
+
+    Rows 0 and 1 are neighbours, and so on, so that replicas need nothing of each other.
+    """
+    rows = ops.arange(count := ops.shape(spectrograms)[0])
+    power = ops.exp(_LOG_SPAN * (spectrograms - 1))
+    others = ops.take(power, ops.minimum(rows + 1 - 2 * (rows % 2), count - 1), axis=0)
+    return 1 + ops.log(power + per_image(shares) * (others - power)) / _LOG_SPAN
 
 
 def grayscale(images: Tensor) -> Tensor:

@@ -42,6 +42,23 @@ class ViewSettings(Settings):
     solarize: Chance = setting(
         "Chance of inverting the brighter half of the range.", (0.0, 0.2), low=0, high=1
     )
+    channel_gain: float = setting(
+        "With more than RGB's channels, in place of hue: each is scaled by 1 plus or minus this.",
+        0.2, low=0, high=1,
+    )  # fmt: skip
+    channel_dropout: float = setting(
+        "With more than RGB's channels, in place of gray: the chance that each is made flat.",
+        0.1, low=0, high=1,
+    )  # fmt: skip
+    mix: float = setting(
+        "For sound: the largest share of another clip to mix in.", 0.0, low=0, high=1
+    )
+    stretch: float = setting(
+        "For sound, in place of the crop: the most that time and pitch are stretched.",
+        1.0,
+        low=1,
+        high=2,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

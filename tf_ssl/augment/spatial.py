@@ -35,6 +35,17 @@ def random_box(
     return Box(top, left, box_height, box_width)
 
 
+def stretching_box(images: Tensor, draws_b4: Tensor, most: float) -> tuple[Tensor, Box]:
+    """BYOL-A's crop: returns the spectrograms with silence around them, and boxes in those."""
+    height, width = images.shape[2:]
+    margin = round(width * (most - 1) / 2)
+    factors = 1 / most + (most - 1 / most) * draws_b4[:, :2]
+    sides = ops.minimum(ops.round(factors * [height, width]), [height, width + 2 * margin])
+    corners = ops.floor(draws_b4[:, 2:] * ([height, width + 2 * margin] - sides + 1))
+    padded = ops.pad(images, [(0, 0), (0, 0), (0, 0), (margin, margin)])
+    return padded, Box(corners[:, 0], corners[:, 1], sides[:, 0], sides[:, 1])
+
+
 def resized_crop(images: Tensor, box: Box, size: tuple[int, int], flip: Tensor) -> Tensor:
     """Cuts out each box, resizes it as Pillow's bicubic filter does, and mirrors where `flip`."""
     _, _, height, width = ops.shape(images)

@@ -1,7 +1,7 @@
 """The fixed transforms that SLA turns into labels, by name. Loads without Keras.
 
 A transform is written as a counter-clockwise angle, an order of output channels, or both: `90`,
-`GBR`, `180BRG`.
+`GBR`, `180BRG`. A spectrogram can be `reversed` in time, or be `higher` or `lower` in pitch.
 """
 
 import re
@@ -20,20 +20,24 @@ SETS = {
     "rot_color_perm6": tuple(angle + order for angle in _HALVES for order in _CYCLES),
     "rot_color_perm12": tuple(angle + order for angle in _QUARTERS for order in _CYCLES),
     "rot_color_perm24": tuple(angle + order for angle in _QUARTERS for order in _ORDERS),
+    "sound": ("0", "reversed", "higher", "lower"),
 }
 
 
 class Transform(NamedTuple):
     quarter_turns: int
     channels: tuple[int, ...]
+    of_sound: str = ""
 
 
 def parse(text: str) -> Transform:
     """Reads one transform.
 
     >>> parse("90GBR")
-    Transform(quarter_turns=1, channels=(1, 2, 0))
+    Transform(quarter_turns=1, channels=(1, 2, 0), of_sound='')
     """
+    if text in SETS["sound"][1:]:
+        return Transform(0, (0, 1, 2), text)
     match = re.fullmatch(f"({'|'.join(_QUARTERS)})?({'|'.join(_ORDERS)})?", text)
     if not text or not match:
         raise UsageError(

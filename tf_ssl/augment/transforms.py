@@ -31,13 +31,25 @@ def apply(transform: Transform, images: Tensor) -> Tensor:
     """
     if not isinstance(transform, str):
         return ops.cast(transform(images), "float32")
-    turns, channels = transform_sets.parse(transform)
+    turns, channels, of_sound = transform_sets.parse(transform)
+    if of_sound == "reversed":
+        return ops.flip(images, 2)
+    if of_sound:
+        rows = max(images.shape[1] // 8, 1)
+        kept, gap = (
+            (images[:, rows:], (0, rows))
+            if of_sound == "higher"
+            else (images[:, :-rows], (rows, 0))
+        )
+        return ops.pad(kept, [(0, 0), gap, (0, 0), (0, 0)])
     if turns % 2:
         images = ops.transpose(images, (0, 2, 1, 3))
     for axis in ([], [1], [1, 2], [2])[turns]:
         images = ops.flip(images, axis)
     if channels != (0, 1, 2):
-        images = ops.stack([images[..., channel] for channel in channels], axis=-1)
+        # More channels are reordered three at a time.
+        order = sorted(range(images.shape[-1]), key=lambda c: (c // 3, channels.index(c % 3)))
+        images = ops.stack([images[..., channel] for channel in order], axis=-1)
     return images
 
 
@@ -94,13 +106,13 @@ def repeats(transforms: Sequence[Transform], images: np.ndarray) -> list[int]:
 
 
 def _check_fits(text: str, shape: Shape) -> None:
-    turns, channels = transform_sets.parse(text)
+    turns, channels, _ = transform_sets.parse(text)
     if turns % 2 and shape[0] != shape[1]:
         raise UsageError(
             f"Quarter turns need square images. Received: images of shape {shape}. Crop or resize "
             "them so that height equals width, or use `transforms=rotation2`."
         )
-    if channels != (0, 1, 2) and shape[2] != 3:
+    if channels != (0, 1, 2) and shape[2] == 1:
         raise ValueError("Colour orders need RGB images. Use transforms='rotation' on gray ones.")
 
 

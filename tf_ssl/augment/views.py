@@ -18,7 +18,7 @@ _STEPS = ("flip", "jitter", "gray", "blur", "solarize")
 class View(Augmentation):
     """Crop, flip, turn, jitter, gray, blur and solarise, with separate draws for each image.
 
-    Takes pixels 0-255, [B, H, W, 3 or 1], and returns float32 pixels of the given size.
+    Takes pixels 0-255, [B, H, W, C], and returns float32 pixels of the given size.
 
     Args:
         size: Side of the view, or (height, width).
@@ -57,13 +57,29 @@ class View(Augmentation):
         _, height, width, channels = ops.shape(images)
         x = ops.transpose(images, (0, 3, 1, 2)) / 255
         box = spatial.random_box(box_draws, height, width, settings.crop_area, settings.crop_ratio)
+        if settings.mix:
+            x = color.mixed_in_power(x, settings.mix * amount_draws[:, 0])
+        if settings.stretch > 1:
+            x, box = spatial.stretching_box(x, box_draws, settings.stretch)
         x = spatial.resized_crop(x, box, (self.height, self.width), chosen["flip"])
         if turn := settings.chance("turn", self.view):
             share = (1024 * draws[:, 12]) % 1 / turn  # the low bits give an independent draw
             x = spatial.quarter_turns(x, ops.where(share < 1, ops.floor(4 * share), 0.0))
         if channels == 1:
             x = ops.repeat(x, 3, axis=1)
-        if chance["jitter"]:
+        if channels not in (1, 3):
+            chance["gray"] = 0  # and the jitter below is that of bands
+        if chance["jitter"] and channels not in (1, 3):
+            amounts = (
+                settings.brightness,
+                settings.contrast,
+                settings.channel_gain,
+                settings.channel_dropout,
+            )
+            x = ops.where(
+                color.per_image(chosen["jitter"]), color.jitter_bands(x, amount_draws, *amounts), x
+            )
+        elif chance["jitter"]:
             limits = [settings.brightness, settings.contrast, settings.saturation, settings.hue]
             amounts = (2 * amount_draws - 1) * ops.array(limits, "float32")
             amounts = ops.where(chosen["jitter"][:, None], amounts, 0.0)

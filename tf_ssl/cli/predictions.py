@@ -20,9 +20,10 @@ from tf_ssl.workflows.use import PredictConfig
 
 COLUMNS = ("path", "label", "probability", "unsure")
 CORNERS = ("left", "top", "right", "bottom")
+_YES_OR_NO = {True: "yes", False: "no"}
 
 Place = tuple[str, int]  # a split, and a row in it
-Row = tuple[Any, ...]  # path, label, probability, and any corners
+Row = tuple[Any, ...]  # path, label, probability, and then `unfamiliar` or the corners
 
 
 def write(runs: list[Run], config: PredictConfig) -> str:
@@ -55,11 +56,11 @@ def write(runs: list[Run], config: PredictConfig) -> str:
 def _label_rows(part: Any) -> Iterator[Row]:
     """With several labels an image, each that is likelier than not gets a row."""
     index = {name: i for i, name in enumerate(part.class_names)}
-    for path, labels, probabilities in zip(
-        part.paths, part.labels, part.probabilities, strict=True
+    for path, labels, probabilities, is_unfamiliar in zip(
+        part.paths, part.labels, part.probabilities, part.unfamiliar, strict=True
     ):
         for label in labels if isinstance(labels, list) else [labels]:
-            yield path, label, probabilities[index[label]]
+            yield path, label, probabilities[index[label]], _YES_OR_NO[is_unfamiliar]
 
 
 def _box_rows(model: Any, data: sources.Decoded) -> Iterator[Row]:
@@ -75,11 +76,19 @@ def _write_table(
     threshold = usual if config.unsure_below is None else config.unsure_below
     named = spreadsheet.path_writer(output)
     cells = [
-        (named(path), label, f"{score:.6f}", "yes" if score < threshold else "no", *corners)
-        for path, label, score, *corners in rows
+        (
+            named(path),
+            label,
+            f"{score:.6f}",
+            _YES_OR_NO[score < threshold or more == ["yes"]],
+            *more,
+        )
+        for path, label, score, *more in rows
     ]
-    spreadsheet.write(output, COLUMNS + CORNERS * (kind == "boxes"), cells)
+    spreadsheet.write(output, COLUMNS + (CORNERS if kind == "boxes" else ("unfamiliar",)), cells)
     unsure = f"{sum(row[3] == 'yes' for row in cells):,} unsure (below {threshold:.0%})"
+    if strange := sum(row[4] == "yes" for row in cells):
+        unsure += f", of which {strange:,} are unfamiliar"
     return f"Wrote {len(rows):,} {kind} to {output.path}; {unsure}"
 
 

@@ -30,7 +30,7 @@ RECORD = np.dtype(
     [
         ("stamp", "<u8"),  # of the file's name, size and times
         ("start", "<i8"),  # in the pixels, or NOT_KEPT
-        ("shape", "<u2", 2),  # 0 for an image that has not been read
+        ("shape", "<u2", 3),  # 0 for an image that has not been read
         ("digest", "<u8"),  # equal for equal pixels
         ("thumbnail", "u1", 16),
         ("kind", "i1"),  # this and the next three are a `deep.Extent`; -1 for 8 bits
@@ -47,7 +47,7 @@ _mapped: weakref.WeakValueDictionary[Path, np.ndarray] = weakref.WeakValueDictio
 
 
 def byte_counts(records: np.ndarray) -> np.ndarray:
-    return 3 * records["shape"].prod(axis=-1, dtype=np.int64)
+    return records["shape"].prod(axis=-1, dtype=np.int64)
 
 
 class Entry:

@@ -94,8 +94,19 @@ class Dataset:
         return self[np.sort(np.random.default_rng(seed).permutation(len(self))[:count])]
 
     def centres(self) -> np.ndarray:
-        """Returns the images as uint8 [N, H, W, 3]; if they are cropped, their middle squares."""
+        """Returns the images as uint8 [N, H, W, C]; if they are cropped, their middle squares."""
         return self.store.windows(self.rows, np.full(len(self), 0.5))
+
+    def all_windows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns evenly spaced windows that cover each recording, and how many each has."""
+        spare = self.store.records["shape"][self.rows, 1].astype(int) - (
+            width := self.store.shape[1]
+        )
+        counts = 1 + -(-spare // width)
+        owners = np.repeat(np.arange(len(self)), counts)
+        numbers = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+        starts = numbers * spare[owners] // np.maximum(counts[owners] - 1, 1)
+        return self.store.windows(self.rows[owners], (starts + 0.5) / (spare[owners] + 1)), counts
 
     def windows(self, indices: np.ndarray, places: np.ndarray) -> np.ndarray:
         """As `centres`, but cropped at `places` in [0, 1), so that training sees every part."""

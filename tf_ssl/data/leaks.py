@@ -156,11 +156,15 @@ def _look_the_same(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Allows the faint noise of compression everywhere, and a real difference nowhere."""
     difference = first.astype(np.float32) - second
     rows, columns = first.shape[1] // 4, first.shape[2] // 4
-    by_block = difference[:, : 4 * rows, : 4 * columns].reshape(-1, rows, 4, columns, 4, 3)
+    by_block = difference[:, : 4 * rows, : 4 * columns].reshape(len(first), rows, 4, columns, 4, -1)
+    count = first.shape[-1]
+    brightness = _BRIGHTNESS if count == 3 else np.full(count, 1 / count, np.float32)
+    # Bands are not compressed as colours are, and one of them may be all that differs.
+    tolerance = _COLOUR_TOLERANCE if count == 3 else _BRIGHTNESS_TOLERANCE
     block_means = by_block.mean(axis=(2, 4))
-    noise = np.sqrt(np.square(difference @ _BRIGHTNESS).mean(axis=(1, 2)))
+    noise = np.sqrt(np.square(difference @ brightness).mean(axis=(1, 2)))
     return (
-        (np.abs(block_means @ _BRIGHTNESS).max(axis=(1, 2)) <= _BRIGHTNESS_TOLERANCE)
-        & (np.abs(block_means).max(axis=(1, 2, 3)) <= _COLOUR_TOLERANCE)
-        & (noise <= _NOISE_TOLERANCE * (first @ _BRIGHTNESS).std(axis=(1, 2)))
+        (np.abs(block_means @ brightness).max(axis=(1, 2)) <= _BRIGHTNESS_TOLERANCE)
+        & (np.abs(block_means).max(axis=(1, 2, 3)) <= tolerance)
+        & (noise <= _NOISE_TOLERANCE * (first @ brightness).std(axis=(1, 2)))
     )

@@ -15,8 +15,14 @@ from tf_ssl.core.messages import log, report_skipped
 from tf_ssl.data import cache
 from tf_ssl.data.annotations import pairing
 from tf_ssl.data.dataset import NO_LABEL, Dataset
-from tf_ssl.data.decoders import deep
-from tf_ssl.data.decoders.decoding import FORMATS, UnreadableImage, has_image_suffix, stored_size
+from tf_ssl.data.decoders import deep, kinds
+from tf_ssl.data.decoders.decoding import (
+    FORMATS,
+    UnreadableImage,
+    has_image_suffix,
+    read_bands,
+    stored_size,
+)
 from tf_ssl.data.layouts import catalogs, files, folders, labels_file, layout, spelling
 from tf_ssl.data.listing import LABEL_SEPARATOR, Source, Split, label_set
 from tf_ssl.data.spec import (
@@ -36,6 +42,7 @@ Images: TypeAlias = str | os.PathLike | Image.Image | np.ndarray | Iterable[Any]
 
 _GIVEN, _CHANNELS = "the list", ((), (1,), (3,), (4,))
 _SAMPLE_SIZE = 15
+_USUAL_BANDS = 32  # of a spectrogram for a new network
 # A split is refused when both are exceeded.
 _MOST_FAILURES, _LARGEST_FAILING_SHARE = 5, 0.25
 
@@ -116,10 +123,10 @@ def open_source(name: str) -> Source:
     return _in_one_spelling(Source(name, splits, listing.notes + notes))
 
 
-def open_images(images: Images) -> Source:
+def open_images(images: Images, spec: InputSpec | None = None) -> Source:
     """Lists all photos in a source, whatever its layout; or one file; or a program's own images."""
     if not isinstance(images, str | os.PathLike):
-        return _given_one_by_one(images)
+        return _given_one_by_one(images, spec or InputSpec())
     if files.is_folder(path := path_of(name := os.fspath(images))):
         listing = layout.Listing.of(path)
         return Source(name, {"all": folders.by_class_folder(path, listing.others)}, listing.notes)
@@ -153,20 +160,28 @@ def _respelled(source: Source, spelled: Callable[[str], str]) -> Source:
     return source._replace(splits={name: split_of(each) for name, each in source.splits.items()})
 
 
-def typical_side(source: Source, which: Callable[[tuple[int, int]], int] = min) -> int:
-    """Returns the median shorter, or `max`, side of a few training images; refuses under two."""
+def typical_side(
+    source: Source,
+    which: Callable[[tuple[int, int]], int] = min,
+    fewest: int = 2,
+    spec: InputSpec | None = None,
+) -> int:
+    """Returns the median shorter, or `max`, side of a few training images. Refuses too few."""
     train, sides, failure = source.splits["train"], [], ""
+    if spec and spec.is_sound:
+        return _USUAL_BANDS
     for row in np.random.default_rng(0).permutation(train.size):
         try:
-            sides.append(which(stored_size(train.fetch(row))))
+            file, has_bands = train.fetch(row), spec and spec.file_channels
+            sides.append(which(read_bands(file).shape[:2] if has_bands else stored_size(file)))
         except (UnreadableImage, OSError) as error:
             failure = f" ({train.root}{train.names[row]}: {error})"
         if len(sides) == _SAMPLE_SIZE:
             break
-    if len(sides) < 2:
+    if len(sides) < fewest:
         raise UsageError(
             f"{source.name} has {'only one' if sides else 'no'} readable training image{failure}, "
-            f"and at least 2 are needed, in one of these formats: {', '.join(FORMATS)}."
+            f"and at least {fewest} are needed, in one of these formats: {', '.join(FORMATS)}."
         )
     return statistics.median_low(sides)
 
@@ -198,6 +213,7 @@ def decode(
     `class_names`, which by default are those of the training split.
     """
     stores, notes = dict[str, PixelStore](), list(source.notes)
+    kinds.check_can_read(spec, source.name)
 
     def store_of(name: str) -> PixelStore:
         if name not in stores or stores[name].spec != spec:
@@ -213,20 +229,19 @@ def decode(
         path, used = path_of(source.name), [store.cache_file for store in stores.values()]
         cache.forget_deleted(path.parent if TABLE.fullmatch(source.name) else path, settings, used)
 
-    readable, skipped = {}, list(source.skipped)
+    rows_of, skipped = {}, list(source.skipped)
     for name, store in stores.items():
         failures = store.failures | _out_of_range(store)
         _refuse_many(failures, store, is_catalog(source.name))
-        readable[name] = np.delete(np.arange(store.split.size), list(failures))
-        root, names = store.split.root, store.split.names
-        skipped += ({"path": root + names[i], "reason": failures[i]} for i in sorted(failures))
-    if not any(map(len, readable.values())):
+        rows_of[name], unreadable = _sorted_out(store, failures)
+        skipped += unreadable
+    if not any(map(len, rows_of.values())):
         first = " {path}: {reason}.".format(**skipped[0]) if skipped else ""
         raise UsageError(f"{source.name} has no readable image.{first} Use {', '.join(FORMATS)}.")
 
     classes = {
         name: [source.splits[name].class_names[i] for i in map(int, rows)]
-        for name, rows in readable.items()
+        for name, rows in rows_of.items()
     }
     everywhere = {name for each in classes.values() for name in each if name}
     if class_names is None:
@@ -241,20 +256,44 @@ def decode(
             np.array([index.get(c, NO_LABEL) for c in classes[name]], int),
             has_label_sets=any(LABEL_SEPARATOR in each for each in class_names),
         )
-        for name, rows in readable.items()
+        for name, rows in rows_of.items()
     }
     unknown = sorted(everywhere - set(class_names)) if class_names else []
     notes += _streaming_notes(sum(store.streamed for store in stores.values()), settings)
     return Decoded(source.name, splits, class_names, unknown, skipped, spec, notes)
 
 
+def readable(
+    split: Split, spec: InputSpec, settings: CacheSettings
+) -> tuple[Dataset, list[dict[str, str]]]:
+    """Reads a part of a source for a settled `spec`. Returns its images, and what was skipped."""
+    store = PixelStore(split, spec, settings)
+    rows, skipped = _sorted_out(store, store.failures | _out_of_range(store))
+    return Dataset(store, rows, np.full(len(rows), NO_LABEL)), skipped
+
+
+def _sorted_out(
+    store: PixelStore, failures: Mapping[int, str]
+) -> tuple[np.ndarray, list[dict[str, str]]]:
+    root, names = store.split.root, store.split.names
+    skipped = [{"path": root + names[i], "reason": failures[i]} for i in sorted(failures)]
+    return np.delete(np.arange(store.split.size), list(failures)), skipped
+
+
 def are_too_many(failures: int, total: int) -> bool:
     return failures > max(_MOST_FAILURES, _LARGEST_FAILING_SHARE * total)
 
 
-def _given_one_by_one(images: Any) -> Source:
+def _given_one_by_one(images: Any, spec: InputSpec) -> Source:
     """Takes paths, PIL images and uint8 arrays. Nothing of them goes into the cache on disk."""
-    is_one = isinstance(images, Image.Image) or getattr(images, "shape", ())[2:] in ((3,), (4,))
+    shape = getattr(images, "shape", ())
+    is_one = isinstance(images, Image.Image) or shape[2:] in ((3,), (4,))
+    if spec.like():
+        is_one = (
+            len(shape) == 1
+            if spec.is_sound
+            else len(shape) == 3 and spec.file_channels in shape[::2]
+        )
     items, names = [images] if is_one else list(images), []
     for i, item in enumerate(items):
         names.append(os.fspath(item) if isinstance(item, str | os.PathLike) else str(i))
@@ -262,6 +301,8 @@ def _given_one_by_one(images: Any) -> Source:
             item.load()  # here, as a thread could not do it safely
         elif isinstance(item, str | os.PathLike):
             items[i] = Path(item).expanduser()
+        elif spec.like():
+            items[i] = np.asarray(item)
         else:
             array = np.asarray(item)
             if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in _CHANNELS:
@@ -317,7 +358,8 @@ def _out_of_range(store: PixelStore) -> dict[int, str]:
 def _refuse_many(failures: Mapping[int, str], store: PixelStore, all_are_images: bool) -> None:
     """Files that do not claim to be images, such as annotations, do not count."""
     split = store.split
-    rows = [row for row in failures if all_are_images or has_image_suffix(split.names[row])]
+    claims = kinds.kind_of if store.spec.like() else has_image_suffix
+    rows = [row for row in failures if all_are_images or claims(split.names[row])]
     total = split.size - len(failures) + len(rows)
     if are_too_many(len(rows), total):
         raise UsageError(

@@ -1,5 +1,6 @@
 """What a model takes as its input, and the settings of reading images."""
 
+import math
 import re
 from typing import Any
 
@@ -17,6 +18,9 @@ LIGHT_INK = 224  # from this level in every channel, a colour is lost on white
 DRAFT_FACTOR = 4  # a JPEG is decoded at a reduced size that is still this many times the model's
 # The largest photos, from pixel-shift cameras, have about 400 million.
 MOST_PIXELS = 500_000_000
+MOST_CHANNELS = 64
+SAMPLE_RATE, LONGEST_SECONDS = 16_000, 300
+DECADES = 8  # of power, from black to white in a spectrogram
 
 
 class CacheSettings(Settings):
@@ -58,6 +62,7 @@ class InputSpec(Ranges):
         image_width: The width, if the input is no square.
         centre_crop: With "crop", the share of the middle that is seen.
         framing: "stretch" resizes the whole image to the input, and "crop" takes its middle.
+        channels: Which channels of multi-band files are used, counted from 1.
 
     >>> InputSpec(image_size=96, image_width=128).shape
     (96, 128, 3)
@@ -77,7 +82,14 @@ class InputSpec(Ranges):
         "Share of the middle that is seen outside training; 0.875 for ImageNet. It implies crop.",
         1.0, low=0.1, high=1,
     )  # fmt: skip
-    channels: int = setting("3 for RGB, or 1 for gray.", 3, internal=True)
+    channels: tuple[int, ...] | None = setting(
+        "Which channels of multi-band images to use, in order and counted from 1. By default, all.",
+        low=1, high=MOST_CHANNELS,
+    )  # fmt: skip
+    channel_count: int = setting("Of the model's input: 3 for RGB, 1 for gray.", 3, internal=True)
+    file_channels: int | None = setting("Those of each file, if they are bands.", internal=True)
+    channel_ranges: tuple[Range, ...] = setting("Black and white of each band.", (), internal=True)
+    seconds: float | None = setting("The length of a window, if the input is sound.", internal=True)
     decoded_side: int | None = setting("With crop: the shorter side to decode to.", internal=True)
     pixel_rule: int = setting(
         "1 lays everything on white, heeds no mark for missing data, takes any fourth band for "
@@ -91,11 +103,31 @@ class InputSpec(Ranges):
 
     @property
     def width(self) -> int:
+        if self.seconds and self.image_size and not self.image_width:
+            return 4 * math.ceil(self.seconds * SAMPLE_RATE / self.hop / 4)
         return self.image_width or self.image_size
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.height, self.width, self.channels
+        return self.height, self.width, self.channel_count
+
+    @property
+    def is_sound(self) -> bool:
+        return bool(self.seconds)
+
+    @property
+    def hop(self) -> int:
+        """The samples between two frames of a spectrogram. Fewer bands take fewer frames."""
+        return round(160 * 80 / self.height)
+
+    @property
+    def channel_indices(self) -> list[int]:
+        return [each - 1 for each in self.channels or range(1, 1 + (self.file_channels or 3))]
+
+    @property
+    def decoded_channels(self) -> int:
+        """Photos are decoded in colour, even for a model that takes gray."""
+        return self.channel_count if self.file_channels or self.is_sound else 3
 
     @property
     def is_cropped(self) -> bool:
@@ -116,7 +148,13 @@ class InputSpec(Ranges):
             self.integer_range,
             self.float_range,
             self.pixel_rule,
+            *((self.channels, self.channel_ranges, self.is_sound) if self.like() else ()),
         )
+
+    def like(self) -> dict[str, Any]:
+        """Returns what another model needs to read the same bands or sound. Photos need nothing."""
+        names = "channels", "channel_count", "file_channels", "channel_ranges", "seconds"
+        return {name: getattr(self, name) for name in names if self.file_channels or self.is_sound}
 
     def with_ranges(self, ranges: Ranges) -> "InputSpec":
         """Returns the spec with those of `ranges` that are set."""
@@ -137,6 +175,12 @@ class InputSpec(Ranges):
             f"If it has transparency, lay it on white{paper * (self.pixel_rule > 1)}.",
             "Map 16-bit or float values to 0-255 by integer_range or float_range. Convert to RGB.",
         ]
+        if self.file_channels:
+            steps = [
+                f"Of [H, W, {self.file_channels}], take the indices {self.channel_indices}.",
+                "Map each one's channel_ranges to 0-255, clip and round. Missing data is 0.",
+                "Do what follows to each channel, as an 8-bit gray image.",
+            ]
         if self.is_cropped and self.decoded_side:
             steps.append(f"Resize the middle square: ImageOps.fit(image, ({side}, {side})).")
         if self.is_cropped:
@@ -147,5 +191,13 @@ class InputSpec(Ranges):
         else:
             steps.append(f"Resize the whole image: image.resize({size}, Image.BICUBIC).")
         pixels = f"float32 in 0-255, of shape [B, {', '.join(map(str, self.shape))}]"
-        sizes = {"height": self.height, "width": self.width}
-        return InputSpec.pick(self).as_dict() | sizes | {"pixels": pixels, "steps": steps}
+        own = {"height": self.height, "width": self.width, "pixels": pixels, "steps": steps}
+        if self.is_sound:
+            own = {"waveform": "float32, of shape [B, samples]", "sample_rate": SAMPLE_RATE}
+            own["steps"] = [f"Average the channels, and resample to {SAMPLE_RATE} Hz."]
+        return InputSpec.pick(self).as_dict() | own
+
+
+def drawn_channels(count: int) -> list[int]:
+    """Returns those that stand for red, green and blue. With 12 or 13, those of Sentinel-2."""
+    return [3, 2, 1] if count in (12, 13) else [each % count for each in range(3)]

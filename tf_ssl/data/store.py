@@ -31,7 +31,10 @@ class PixelStore:
 
     def __init__(self, split: Split, spec: InputSpec, settings: CacheSettings) -> None:
         self.split, self.spec, self._settings = split, spec, settings
-        self.shape, self.side = spec.decoded_shape, max(spec.decoded_shape)
+        self.shape, self.side = (
+            (*spec.decoded_shape, spec.decoded_channels),
+            max(spec.decoded_shape),
+        )
         self.failures: dict[int, str] = {}  # the reason, by row
         key = (spec.decoding, VERSION, PIL.__version__)
         try:
@@ -51,25 +54,25 @@ class PixelStore:
             ) from error
         kept = self.records["start"] != cache.NOT_KEPT
         self.streamed = split.size - len(self.failures) - int(kept.sum())
-        self._size = 3 * math.prod(self.shape)
+        self._size = math.prod(self.shape)
         self._is_uniform = self._pixels.size % self._size == 0 and bool(
             (self.records["shape"][kept] == self.shape).all()
             and not (self.records["start"][kept] % self._size).any()
         )
 
     def windows(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """Returns [B, *shape, 3]. A longer image is cut at its entry of `places`, in [0, 1)."""
-        (height, width), records = self.shape, self.records[rows]
+        """Returns [B, *shape]. A longer image is cut at its entry of `places`, in [0, 1)."""
+        (height, width, _), records = self.shape, self.records[rows]
         starts, missing = records["start"], records["start"] == cache.NOT_KEPT
         if self._is_uniform and not missing.any():
-            return self._pixels.reshape(-1, height, width, 3)[starts // self._size]
+            return self._pixels.reshape(-1, *self.shape)[starts // self._size]
         decoded = POOL.map(self._read_again, rows[missing])
         corners = (places[:, None] * (records["shape"] - self.shape + 1)).astype(int)
-        windows = np.empty((len(rows), height, width, 3), np.uint8)
+        windows = np.empty((len(rows), *self.shape), np.uint8)
         ends = starts + cache.byte_counts(records)
-        for i, (top, left) in enumerate(corners):
+        for i, (top, left, _) in enumerate(corners):
             pixels = next(decoded) if missing[i] else self._pixels[starts[i] : ends[i]]
-            windows[i] = pixels.reshape(*records["shape"][i], 3)[top:, left:][:height, :width]
+            windows[i] = pixels.reshape(records["shape"][i])[top:, left:][:height, :width]
         return windows
 
     def part_at(self, rows: np.ndarray, spec: InputSpec) -> "PixelStore":
@@ -105,16 +108,18 @@ class PixelStore:
                 bar.update(len(work))
 
     def _describe(self, row: int, picture: Picture) -> None:
-        pixels, (height, width) = picture.pixels, self.shape
+        pixels, (height, width, _) = picture.pixels, self.shape
         top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
-        gray = Image.fromarray(pixels).convert("L")
+        gray = Image.fromarray(
+            pixels if pixels.shape[2] == 3 else np.uint8(pixels.mean(axis=2))
+        ).convert("L")
         thumbnail = gray.resize(
             (4, 4), Image.Resampling.BOX, (left, top, left + width, top + height)
         )
         self.records[row] = (
             self.records["stamp"][row],
             cache.NOT_KEPT,
-            pixels.shape[:2],
+            pixels.shape,
             digest(pixels.tobytes()),
             np.frombuffer(thumbnail.tobytes(), np.uint8),
             *(picture.extent or (-1, 0, 0, 0)),

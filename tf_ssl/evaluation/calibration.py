@@ -16,7 +16,8 @@ class Calibration(NamedTuple):
     unsure_below: float = 0.5  # of the probability
 
 
-def fit(logits_qn: np.ndarray, targets: np.ndarray) -> Calibration:
+def fit(logits_qn: np.ndarray, targets: np.ndarray, wanted: float = WANTED_ACCURACY) -> Calibration:
+    """`wanted` is the share of these sure answers that must be right."""
     if not np.isfinite(logits_qn).all():
         return Calibration()
     # As if one more image had been seen and might be wrong: Q right answers prove no certainty.
@@ -30,7 +31,7 @@ def fit(logits_qn: np.ndarray, targets: np.ndarray) -> Calibration:
         return Calibration(temperature)
     probabilities_qn = special.softmax(logits_qn / temperature, axis=1)
     hits_q = probabilities_qn.argmax(axis=1) == targets
-    return Calibration(temperature, _threshold(probabilities_qn.max(axis=1), hits_q))
+    return Calibration(temperature, _threshold(probabilities_qn.max(axis=1), hits_q, wanted))
 
 
 def probabilities(logits_qn: np.ndarray, is_multi_label: bool) -> np.ndarray:
@@ -52,11 +53,11 @@ def log_loss(
     return float(-np.average((1 - doubt) * own_q + doubt * logs_qn.mean(axis=1), weights=weights_q))
 
 
-def _threshold(confidences_q: np.ndarray, hits_q: np.ndarray) -> float:
+def _threshold(confidences_q: np.ndarray, hits_q: np.ndarray, wanted: float) -> float:
     """Returns the lowest probability, from one half up, above which enough answers are right."""
     candidates = np.linspace(0.5, WANTED_ACCURACY, 41)
     for threshold in candidates[:-1]:
         sure_q = confidences_q >= threshold
-        if (hits_q[sure_q].sum() + 1) / (sure_q.sum() + 2) >= WANTED_ACCURACY:  # a few prove little
+        if (hits_q[sure_q].sum() + 1) / (sure_q.sum() + 2) >= wanted:  # a few prove little
             return round(float(threshold), 2)
     return WANTED_ACCURACY  # from here on the probabilities themselves promise it

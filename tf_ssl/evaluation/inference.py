@@ -1,7 +1,10 @@
 """Runs a model over many images, in inference mode."""
 
+import itertools
 import math
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
@@ -26,18 +29,48 @@ class Batched:
 
     def __init__(self, function: Callable[[Any], Any], spec: InputSpec, scale: float = 1) -> None:
         shape = round(scale * spec.height), round(scale * spec.width)
+        self._blank = np.zeros((1, *shape, spec.decoded_channels), np.uint8)
         self._batch_size = max(_PIXELS_PER_BATCH // math.prod(shape), 32)
         self._apply = tf.function(
             lambda images: function(centre(images, shape, spec.centre_crop)), autograph=False
-        ).get_concrete_function(tf.TensorSpec((None, None, None, 3), tf.uint8))
+        ).get_concrete_function(tf.TensorSpec((None, None, None, spec.decoded_channels), tf.uint8))
 
-    def __call__(self, images: Dataset | np.ndarray) -> Any:
-        outputs = []
-        for start in range(0, len(images), self._batch_size):
-            batch = images[start : start + self._batch_size]
-            pixels = batch.centres() if isinstance(batch, Dataset) else batch
-            outputs.append(pad_lone_image(self._apply, pixels))
+    def __call__(
+        self, images: Dataset | np.ndarray, reduce: Callable[[Any], Any] = np.asarray
+    ) -> Any:
+        """A recording gets the mean over its windows. `reduce` is then applied to each batch."""
+        starts = range(0, len(images), self._batch_size)
+        batches: Any = (images[start : start + self._batch_size] for start in starts)
+        if isinstance(images, Dataset) and images.store.spec.is_sound:
+            found = (self._over_windows(*each.all_windows()) for each in batches)
+        else:
+            pixels = _read_ahead(batches) if isinstance(images, Dataset) else batches
+            found = (pad_lone_image(self._apply, each) for each in pixels)
+        outputs = [keras.tree.map_structure(reduce, each) for each in found]
         return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *outputs)
+
+    def _over_windows(self, windows: np.ndarray, counts: np.ndarray) -> Any:
+        def means(outputs: np.ndarray) -> np.ndarray:
+            sums = np.add.reduceat(outputs, counts.cumsum() - counts)
+            return (sums.T / counts).T.astype(outputs.dtype)
+
+        return keras.tree.map_structure(means, self(windows))
+
+    def milliseconds(self) -> float:
+        """Measures the latency of one image."""
+        return milliseconds(lambda: self(self._blank))
+
+
+def milliseconds(call: Callable[[], Any]) -> float:
+    """The first call warms up, and the fastest is the least disturbed."""
+    return 1000 * min(timeit.repeat(call, number=1, repeat=3))
+
+
+def _read_ahead(batches: Iterable[Any]) -> Iterator[np.ndarray]:
+    """Reads the next batch while the model works on this one."""
+    with ThreadPoolExecutor(1) as reader:
+        readings = itertools.chain((reader.submit(each.centres) for each in batches), [None])
+        yield from (this.result() for this, _ in itertools.pairwise(readings) if this)
 
 
 def ten_crop_logits(logits: Callable[[Any], Any], images: Any, size: tuple[int, ...]) -> Any:

@@ -3,6 +3,7 @@
 Shapes: B images, M transforms, N classes, D features.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -90,3 +91,10 @@ class MultiTask(DataAugmentation):
         loss_bm = self.class_loss(logits_bmn, targets_bn[:, None], training)
         loss_bm += cross_entropy(self.transform_head(features_bmd), ops.eye(len(self.transforms)))
         return ops.mean(loss_bm, axis=1), {"accuracy": logits_bmn[:, 0]}
+
+
+def with_head(encoder: keras.Model, weights: Sequence[Any], names: list[str]) -> Supervised:
+    """Returns a classifier whose head has this kernel and bias."""
+    model = Supervised(encoder, len(names), class_names=names)
+    model.class_head.set_weights(weights)
+    return model

@@ -209,8 +209,12 @@ class Classifier(Method):
             if format == "tf_saved_model" and set(options) <= {"verbose"}:
                 height, width, channels = self.image_shape
                 spec = InputSpec(
-                    image_size=height, image_width=width, channels=channels, framing="crop"
+                    image_size=height, image_width=width, channel_count=channels, framing="crop"
                 )
+                if channels not in (1, 3):  # their values are 0-255 already
+                    spec = spec.replace(
+                        file_channels=channels, channel_ranges=((0.0, 255.0),) * channels
+                    )
                 fitted = predictor.Predictor(lambda: network, spec, about)
                 export.write(fitted, "saved_model", Path(filepath))
             else:

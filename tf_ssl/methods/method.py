@@ -123,7 +123,11 @@ class Method(keras_compat.Model, metaclass=_BuildsEarly):
     def pixels(self, images: Tensor) -> Tensor:
         """Returns float32 images with as many channels as the encoder takes."""
         images = ops.cast(images, "float32")
-        return ops.repeat(images, 3, axis=-1) if images.shape[-1] < self.image_shape[2] else images
+        return (
+            ops.repeat(images, 3, axis=-1)
+            if images.shape[-1] < self.image_shape[2] == 3
+            else images
+        )
 
     def augmented(
         self, layer: keras.Layer | None, images: Tensor, stream: int = 0, training: bool = True

@@ -103,6 +103,12 @@ class MetaOptNetSettings(EpisodeSettings):
     solver: str = setting("The classifier of an episode.", "svm", choices=("svm", "ridge"))
 
 
+class DistillSettings(MethodSettings):
+    """distill."""
+
+    hidden_size: int = setting("Hidden width of the predictor.", 512, low=1)
+
+
 class SegmentationSettings(MethodSettings):
     """Segmentation."""
 
@@ -140,7 +146,7 @@ class DetectionSettings(MethodSettings):
 class Entry(NamedTuple):
     model: str  # "module:class"
     settings: type[MethodSettings]  # passed to the class by name
-    family: str  # "pretraining", "classification", "few_shot" or "dense"
+    family: str  # "pretraining", "classification", "few_shot", "distillation" or "dense"
 
     @property
     def recipe(self) -> dict[str, str]:
@@ -160,6 +166,7 @@ METHODS = {
     "mt": Entry(_IN + "baselines:MultiTask", TransformSettings, "classification"),
     "protonet": Entry(_IN + "few_shot:ProtoNet", EpisodeSettings, "few_shot"),
     "metaoptnet": Entry(_IN + "few_shot:MetaOptNet", MetaOptNetSettings, "few_shot"),
+    "distill": Entry(_IN + "distill:Distill", DistillSettings, "distillation"),
 }
 TASKS = {
     "segmentation": Entry(_DENSE + "segmentation:Segmentation", SegmentationSettings, "dense"),

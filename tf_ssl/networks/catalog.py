@@ -21,6 +21,7 @@ NAMES += "fastnet (also as x2, x3, x4), wrn40_2, conv4, resnet12"
 HUB_PREFIX, APPLICATIONS_PREFIX = "hf:", "keras:"
 STOCK, DINOV2 = "hf:timm/resnet18.a1_in1k", "hf:facebook/dinov2-small"
 RESNET50, MOBILENET = "hf:timm/resnet50.a1_in1k", "hf:timm/mobilenetv3_small_100.lamb_in1k"
+WHISPER = "hf:openai/whisper-tiny"
 LARGEST_SIDE_FOR_SMALL_STEM = 64
 # Each channel's mean and standard deviation, as shares of white.
 NORMALIZATIONS = {

@@ -2,7 +2,7 @@
 
 import functools
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import keras
@@ -75,11 +75,12 @@ def at_shape(encoder: keras.Model, shape: tuple[int, int, int]) -> keras.Model:
     return keras.Model(pixels, encoder(pixels), name=f"{encoder.name}_at_{shape[0]}")
 
 
-def with_channels(encoder: keras.Model, count: int) -> keras.Model:
+def with_channels(encoder: keras.Model, count: int, picked: Sequence[int] = ()) -> keras.Model:
     """Returns an RGB `encoder` behind a trainable layer that mixes `count` channels into three.
 
     At the start, channels 1, 4, 7... are averaged to red, 2, 5, 8... to green, and the others to
-    blue. That equals repeating the first layer's filters over the channels, as timm does.
+    blue. That equals repeating the first layer's filters over the channels, as timm does. Or
+    the three `picked` channels alone are used.
     """
     if encoder.input_shape[3] == count:
         return encoder
@@ -88,6 +89,7 @@ def with_channels(encoder: keras.Model, count: int) -> keras.Model:
         np.arange(count),
     )
     shares = places[:, None] % 3 == np.arange(3) % count
+    shares = places[:, None] == picked if picked else shares
     mixed = (layer := layers.Dense(3, use_bias=False, name="mix_channels"))(pixels)
     layer.set_weights([shares / shares.sum(axis=0)])
     return keras.Model(pixels, encoder(mixed), name=f"{encoder.name}_{count}_channels")

@@ -16,10 +16,10 @@ def pretrained(name: str) -> keras.Model:
     """Returns an encoder from pixels 0-255 of any size to pooled features, [B, D].
 
     Args:
-        name: `hf:` and a ResNet, ViT or DINOv2 on the Hugging Face hub, such as
-            `hf:facebook/dinov2-small`, with `@REVISION` to pin it; `hf:FOLDER`, with the files of
-            one; or `keras:MobileNetV2`, or another network of `keras.applications`. The features of
-            a transformer are its class token.
+        name: `hf:` and a ResNet, ViT, DINOv2, MobileNetV3-Small or Whisper on the Hugging Face
+            hub, such as `hf:facebook/dinov2-small`, with `@REVISION` to pin it; `hf:FOLDER`, with
+            the files of one; or `keras:MobileNetV2`, or another network of `keras.applications`.
+            The features of a vision transformer are its class token.
 
     >>> encoder = pretrained("hf:timm/resnet18.a1_in1k")  # doctest: +SKIP
     """
@@ -42,12 +42,18 @@ def dinov2_with_resnet(side: int) -> tuple[keras.Model, list[tuple[int, float]]]
     return model, [(token, 1.0), (token, 0.5), (pooled, 0.6)]
 
 
+def whisper_for(shape: tuple[int, int, int]) -> tuple[keras.Model, list[tuple[int, float]]]:
+    """Returns Whisper's encoder for spectrograms of this shape, and its one kind of features."""
+    model = encoders.at_shape(hub.load(catalog.WHISPER), shape)
+    return model, [(model.output_shape[-1], 1.0)]
+
+
 def from_file(name: str) -> keras.Model:
     try:
         model = encoders.load(Path(name).expanduser())
         shape = encoders.declared_shape(model) or (None, None, 3)
-        if shape[2] != 3 or (shape[0] is None) != (shape[1] is None):
-            raise ValueError(f"it takes images of shape {shape}, not RGB ones")
+        if shape[2] is None or (shape[0] is None and shape[1]):
+            raise ValueError(f"it takes images of shape {shape}")
         model = encoders.as_encoder(model, shape)
     except Exception as error:  # Keras raises many kinds for a model that it cannot build
         raise UsageError(

@@ -11,18 +11,25 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image, ImageOps
+from scipy.io import wavfile
 
+from tf_ssl.data.spec import SAMPLE_RATE
 from tf_ssl.report import wording
 
 COLOURS = [mpl.colors.to_hex(colour) for colour in mpl.color_sequences["tab10"]]
 OTHER_COLOUR = "#d5d8dc"
-_NOT_CURVES = ("kind", "step", *wording.PLAIN_NUMBERS)
+_NOT_CURVES = {"kind", "step", *wording.PLAIN_NUMBERS} - {"cosine"}
 _MAP_SIZE, _MAP_TILE = (1400, 900), 44
 
 
 def image(pixels: np.ndarray) -> str:
     """Small images stay exact, since the page enlarges them."""
     return _encoded(Image.fromarray(pixels), "png" if len(pixels) <= 48 else "jpeg")
+
+
+def sound(samples: np.ndarray) -> str:
+    wavfile.write(file := io.BytesIO(), SAMPLE_RATE, samples)
+    return _data_uri("wav", file, "audio")
 
 
 def scores(lines: Sequence[Mapping[str, Any]]) -> str:
@@ -94,5 +101,5 @@ def _encoded(picture: Image.Image, kind: str) -> str:
     return _data_uri(kind, file)
 
 
-def _data_uri(kind: str, file: io.BytesIO) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+def _data_uri(kind: str, file: io.BytesIO, medium: str = "image") -> str:
+    return f"data:{medium}/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

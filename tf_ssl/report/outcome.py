@@ -27,6 +27,8 @@ def describe(summary: Mapping[str, Any], run_dir: Path) -> str:
     ]
     lines += wording.recall_lines(summary.get("classes", []))
     lines += wording.class_score_lines(summary) if summary.get("by_class") else []
+    for name, *cells in wording.size_rows(summary["sizes"]) if "sizes" in summary else ():
+        lines.append(f"{name:16}" + "".join(f"{cell:>12}" for cell in cells))
     lines += remarks(summary)
     model = "model.keras" if "task" in summary else "encoder.keras"
     lines.append(f"Saved {model}, saved_model/ and report.html in {run_dir}")

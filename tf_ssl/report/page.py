@@ -1,7 +1,10 @@
-"""Fills in the report's template. Everything in it is escaped."""
+"""Fills in the templates of the report and the labelling page. Everything in them is escaped."""
 
+import base64
+import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -19,6 +22,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters |= {
     "image": figures.image,
+    "sound": figures.sound,
     "with_code": lambda text: Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text)))),
     "with_interval": wording.with_interval,
     "count": "{:,}".format,
@@ -40,5 +44,19 @@ def render(shown: Mapping[str, np.ndarray], **content: Any) -> bytes:
         legend={shown["class_names"][label]: colour for label, colour in colours.items()},
         frames=[colours.get(label, figures.OTHER_COLOUR) for label in labels],
         **content,
+    )
+    return page.encode(errors="backslashreplace")
+
+
+def for_labelling(
+    images: Sequence[Any], known: Sequence[Any], classes: Sequence[Any], table: str, command: str
+) -> bytes:
+    """The browser runs no script on the page but ours, which it knows by its hash."""
+    script = Path(__file__).with_name("label.js").read_text("utf-8")
+    page = _TEMPLATES.get_template("label.html.jinja").render(
+        content={"images": images, "known": known, "classes": classes, "table": table},
+        command=command,
+        script=Markup(script),
+        script_hash=f"sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}",
     )
     return page.encode(errors="backslashreplace")

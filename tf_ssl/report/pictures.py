@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from sklearn.manifold import TSNE
 from sklearn.preprocessing import normalize
 
 from tf_ssl.data.dataset import Dataset
+from tf_ssl.data.decoders.decoding import read_sound
+from tf_ssl.data.spec import drawn_channels
 from tf_ssl.evaluation import metrics, probes
+from tf_ssl.report import figures
 
 Arrays = dict[str, np.ndarray]
 
 _THUMBNAIL = 96
 _ROWS, _VIEWS, _NEIGHBOURS, _MISTAKES = 5, 6, 5, 12
+_SUSPICIOUS = 0.6
 _MOST_CONFUSED = 12  # classes in the table
 
 
@@ -41,6 +44,8 @@ class Embeddings:
             ]
             return np.column_stack([queries, others])
 
+        from sklearn.manifold import TSNE
+
         # A trace of noise lets the layout cope with equal embeddings.
         points = normalize(after) + np.random.default_rng(0).normal(0, 1e-6, after.shape)
         layout = TSNE(perplexity=min(30, (len(images) - 1) / 3), max_iter=400, random_state=0)
@@ -58,7 +63,7 @@ def views(images: Dataset, layers: Sequence[Callable[[np.ndarray], Any]]) -> Arr
     originals = images.sample(_ROWS, seed=1).centres()
     drawn = [np.asarray(layers[i % len(layers)](originals)) for i in range(_VIEWS)]
     as_bytes = [each.round().clip(0, 255).astype(np.uint8) for each in drawn]
-    return {
+    return examples(images) | {
         "originals": _thumbnails(originals),
         "views": np.stack([*map(_thumbnails, as_bytes)], 1),
     }
@@ -73,16 +78,9 @@ def errors(
     confidences = probabilities_qn.max(axis=1)
     is_wrong = ~metrics.hits(probabilities_qn, targets)
     worst = np.flatnonzero(is_wrong)[np.argsort(-confidences[is_wrong], kind="stable")][:_MISTAKES]
-    shown = {
-        "scored": np.array(len(images)),
-        "mistakes": _thumbnails(images[worst].centres()),
-        "mistake_names": np.array(list(images[worst].names), str),
-        "mistake_labels": np.array(
-            [", ".join(np.atleast_1d(names[t])) for t in targets[worst]], str
-        ),
-        "mistake_guesses": names[guesses[worst]],
-        "mistake_probabilities": confidences[worst],
-    }
+    labels = [", ".join(np.atleast_1d(names[each])) for each in targets[worst]]
+    shown = _captioned("mistake", images[worst], labels, names[guesses[worst]], confidences[worst])
+    shown |= examples(images) | {"scored": np.array(len(images))}
     if targets.ndim == 2:
         return shown
     involved = np.bincount(
@@ -98,8 +96,66 @@ def errors(
     }
 
 
+def suspects(
+    images: Dataset, likely: np.ndarray, probabilities: np.ndarray, class_names: Sequence[str]
+) -> Arrays:
+    """Returns the first of the images whose labels look wrong, if another class is far likelier."""
+    rows = np.flatnonzero((likely != images.labels) & (probabilities >= _SUSPICIOUS))[:_MISTAKES]
+    names = np.array(class_names)
+    return _captioned(
+        "suspect",
+        images[rows],
+        names[images.labels[rows]],
+        names[likely[rows]],
+        probabilities[rows],
+    )
+
+
+def examples(images: Dataset) -> Arrays:
+    """Returns a few recordings to listen to, and nothing for images."""
+    if not images.store.spec.is_sound:
+        return {}
+    images = images.sample(_ROWS, seed=1)
+    names = np.array(list(images.names), str)
+    return {
+        "examples": _thumbnails(images.centres()),
+        "example_names": names,
+        "example_sounds": _sounds(images),
+    }
+
+
+def to_label(image: Dataset) -> dict[str, str]:
+    """Returns one image as the labelling page shows it."""
+    sounds = {"sound": figures.sound(_sounds(image)[0])} if image.store.spec.is_sound else {}
+    return {"picture": figures.image(_as_rgb(image.centres())[0])} | sounds
+
+
+def _captioned(
+    kind: str, images: Dataset, labels: Any, guesses: np.ndarray, probabilities: np.ndarray
+) -> Arrays:
+    own = {"names": np.array(list(images.names), str), "labels": np.array(labels, str)}
+    own |= {"guesses": guesses, "probabilities": probabilities, "sounds": _sounds(images)}
+    return {f"{kind}s": _thumbnails(images.centres())} | {f"{kind}_{k}": v for k, v in own.items()}
+
+
+def _sounds(images: Dataset) -> np.ndarray:
+    """Returns the middle window of each recording as int16; for images, no rows."""
+    if not (spec := images.store.spec).is_sound:
+        return np.zeros((0, 0), np.int16)
+    sounds = np.zeros((len(images), spec.width * spec.hop), np.int16)
+    for own, row in zip(sounds, images.rows, strict=True):
+        waveform = read_sound(images.store.split.fetch(row))
+        middle = waveform[max(len(waveform) - len(own), 0) // 2 :][: len(own)]
+        own[: len(middle)] = 30_000 * middle / np.abs(waveform).max()
+    return sounds
+
+
+def _as_rgb(images: np.ndarray) -> np.ndarray:
+    return images[..., drawn_channels(images.shape[-1])]
+
+
 def _thumbnails(images: np.ndarray) -> np.ndarray:
-    size = (min(max(images.shape[1:3]), _THUMBNAIL),) * 2
+    size, images = (min(max(images.shape[1:3]), _THUMBNAIL),) * 2, _as_rgb(images)
     if images.shape[1:3] == size or not len(images):
         return images
     return np.array([Image.fromarray(image).resize(size) for image in images])

@@ -1,6 +1,7 @@
 """Writes `report.html` from what a run directory holds."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tf_ssl.core import storage
+from tf_ssl.data.spec import InputSpec, drawn_channels
 from tf_ssl.report import outcome, page
 from tf_ssl.report.wording import score_text
 from tf_ssl.runs import directory, request
@@ -36,6 +38,9 @@ def write(run_dir: Path, summary: Mapping[str, Any]) -> None:
         shown = {name: each for name, each in shown.items() if name != "confusions"}
         shown, errors_of = shown | _pictures(run_dir, latest), f"the evaluation {latest}"
     skipped = [each for result in (summary, *evaluations.values()) for each in result["skipped"]]
+    spec, students = InputSpec.pick(config), sorted(run_dir.glob("student-*"), key=os.path.getmtime)
+    is_latest = students and students[-1].name.endswith(summary.get("classifier") or "")
+    student = (is_latest and directory.read_summary(students[-1])) or {}
     content = page.render(
         shown,
         name=run_dir.resolve().name,
@@ -45,6 +50,10 @@ def write(run_dir: Path, summary: Mapping[str, Any]) -> None:
         remarks=outcome.remarks(summary) if is_trained else [],
         is_trained=is_trained,
         folder=str(run_dir),
+        sizes=summary.get("sizes") or student.get("sizes"),
+        drawn=[spec.channel_indices[i] + 1 for i in drawn_channels(spec.channel_count)]
+        if spec.file_channels
+        else [],
         score_text=score_text,
         scored_lines=[line for line in lines if line["kind"] == "evaluation"],
         train_lines=[line for line in lines if line["kind"] == "train"],

@@ -10,7 +10,13 @@ METRIC_NAMES = {
     "map": "mAP",
 }
 
-PLAIN_NUMBERS = {"spread": "{:.3f}", "rank": "{:.1f}", "rel": "{:.3f}", "rms": "{:.3f}"}
+PLAIN_NUMBERS = {
+    "spread": "{:.3f}",
+    "cosine": "{:.3f}",
+    "rank": "{:.1f}",
+    "rel": "{:.3f}",
+    "rms": "{:.3f}",
+}
 
 Entry = Mapping[str, Any]
 
@@ -34,7 +40,9 @@ def comparison_table(
     """Returns the numbers of labels, and each candidate's entry at each."""
     counts = sorted({entry["labels"] for entry in candidates})
     entries = {(entry["name"], entry["labels"]): entry for entry in candidates}
-    names = sorted({name for name, _ in entries}, key=lambda name: (name[:4] != "trai", name))
+    names = list(dict.fromkeys(name for name, _ in entries))
+    if "stage" not in candidates[0]:  # those of auto are in order already
+        names.sort(key=lambda name: (name[:4] != "trai", name))
     return counts, {name: [entries.get((name, count)) for count in counts] for name in names}
 
 
@@ -87,3 +95,21 @@ def scored_on(result: Entry) -> str:
     known = len(result["classes_known_to_the_run"])
     caveat = f", {known:,} of them known to the run" if known else ""
     return f"{episodes} of {len(result['classes_used']):,} classes{caveat}"
+
+
+def size_rows(sizes: Sequence[Entry]) -> list[list[str]]:
+    """Returns a heading, and a row for a teacher and for each form of its student."""
+    forms = {
+        "megabytes": "{:,.1f} MB",
+        "milliseconds": "{:,.1f} ms",
+        "agreement": "{:.1%}",
+        "accuracy": "{:.1%}",
+    }
+    rows = [
+        [
+            row["name"],
+            *("-" if row[k] is None else form.format(row[k]) for k, form in forms.items()),
+        ]
+        for row in sizes
+    ]
+    return [["", "Size", "Latency", "Agreement", "Accuracy"], *rows]

@@ -225,6 +225,18 @@ class FewShotConfig(AugmentSettings, ViewSettings, RunConfig):
     )  # fmt: skip
 
 
+class DistillationConfig(AugmentSettings, ViewSettings, RunConfig):
+    """Learning from a teacher."""
+
+    teacher: str = setting("The run to imitate, or a pretrained network.")
+    classifier: str | None = setting("Which of the teacher's classifiers. By default, the usual.")
+    max_mb: float | None = setting("The largest student to choose, in megabytes.", low=0.5)
+    views: int = setting(
+        "The most views of an image that the teacher answers, if there is time.", 5, low=1, high=9
+    )
+    teacher_passes: int | None = setting("The views that it did answer.", internal=True)
+
+
 class DenseConfig(DepthMapSettings, MaskSettings, AnnotationSettings, WindowSettings, RunConfig):
     """Dense tasks."""
 
@@ -238,19 +250,29 @@ class FrozenConfig(ViewSettings, RunConfig):
 
     method: str = setting("How to learn.", choices=[table.FROZEN])
     labeled: str | None = setting("The labelled images, if they are not those of `data`.")
+    kinds: tuple[tuple[int, float], ...] = setting(
+        "The width and the weight of each kind of features.", (), internal=True
+    )
+    features_key: str = setting("Names the network in the cache of features.", "", internal=True)
+
+    @property
+    def feature_count(self) -> int:
+        return sum(width for width, _ in self.kinds)
 
 
 _CONFIGS: dict[str, type[RunConfig]] = {
     "pretraining": PretrainingConfig,
     "classification": ClassificationConfig,
     "few_shot": FewShotConfig,
+    "distillation": DistillationConfig,
     "dense": DenseConfig,
     table.FROZEN: FrozenConfig,
 }
-_WHOLE_IMAGES = {"image_width", "framing", "centre_crop"}
+_WHOLE_IMAGES = {"image_width", "framing", "centre_crop", "channels"}
 _NOT_READ_BY = {
     "protonet": {"held_out"},
     "metaoptnet": {"held_out"},
+    "distill": {"group_by", "split_seed"},
     "segmentation": {*_WHOLE_IMAGES, *DepthMapSettings.fields()},
     "detection": {*_WHOLE_IMAGES, *DepthMapSettings.fields(), *MaskSettings.fields()},
     "depth": {*_WHOLE_IMAGES, *MaskSettings.fields()},
@@ -295,6 +317,8 @@ def check_given(values: Mapping[str, Any]) -> None:
             raise UsageError(f"There is no setting {name!r}.")
     if config.method in table.TASKS and not config.encoder:
         raise UsageError("A dense task needs an `encoder`.")
+    if isinstance(config, DistillationConfig) and not config.teacher:
+        raise UsageError("`method=distill` needs a `teacher`.")
     check_devices(config.devices)
     if transforms := getattr(config.method_settings, "transforms", None):
         transform_sets.members(transforms)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.settings import as_flags, plain
 from tf_ssl.data.sources import lasting_name
-from tf_ssl.data.spec import FULL_RANGES, TABLE
+from tf_ssl.data.spec import FULL_RANGES, TABLE, InputSpec
 from tf_ssl.methods.table import METHODS, TASKS
 from tf_ssl.networks import catalog
 from tf_ssl.runs import config as configs
@@ -59,7 +59,7 @@ class Request(NamedTuple):
 def make(given: Mapping[str, Any]) -> Request:
     """Refuses what is wrong with the settings, or differs from the run that they lead to."""
     given = {name: plain(value) for name, value in given.items() if value is not None}
-    run_dir = Path(given["run_dir"]).expanduser() if "run_dir" in given else default_path(given)
+    run_dir = run_dir_of(given)
     request = Request(dict(given), run_dir, stored := directory.read_config(run_dir))
     if stored is None:
         resolved = with_encoder_file(given)
@@ -79,6 +79,10 @@ def make(given: Mapping[str, Any]) -> Request:
     if changes:
         raise request.refusal(", and ".join(changes))
     return request
+
+
+def run_dir_of(given: Mapping[str, Any]) -> Path:
+    return Path(given["run_dir"]).expanduser() if "run_dir" in given else default_path(given)
 
 
 def default_path(given: Mapping[str, Any]) -> Path:
@@ -122,6 +126,9 @@ def _inherited_input(encoder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     """The images whose labels it has learned are known by their pixels, in its own framing."""
     stored = directory.config_of_encoder(encoder) or {}
     taken = {k: stored[k] for k, full in FULL_RANGES.items() if stored.get(k) not in (None, full)}
+    taken |= (like := InputSpec.pick(stored).like())
+    if like and given.get("channels", like["channels"]) != like["channels"]:
+        raise UsageError(f"{encoder.parent} has chosen its channels. Leave out `channels`.")
     if not (stored and (encoder.parent / directory.TRAINED_ON).exists()):
         return taken
     own = stored["framing"]

@@ -8,8 +8,9 @@ FORMAT_VERSION = 2
 # For each format version, the settings that came with it, and the value of each that gives what
 # earlier runs did. That is often not today's default.
 _ADDED: dict[int, dict[str, Any]] = {
-    2: {"pixel_rule": 1, "framing": "crop", "image_width": None, "channels": 3}
-    | {"freeze_batch_norm": False, "shortest_warmup": 20, "zero_init": False, "layer_decay": 1.0},
+    2: {"pixel_rule": 1, "framing": "crop", "image_width": None}
+    | {"freeze_batch_norm": False, "shortest_warmup": 20, "zero_init": False, "layer_decay": 1.0}
+    | {"train_aug": False},
 }
 
 

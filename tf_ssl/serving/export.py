@@ -7,19 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image
 from sklearn.preprocessing import normalize
 
 from tf_ssl.core.errors import UsageError, full_disk_explained
 from tf_ssl.core.outputs import Output
 from tf_ssl.data import leaks, sources
+from tf_ssl.data.decoders.bands import resized
 from tf_ssl.data.listing import Source
+from tf_ssl.data.spec import InputSpec
 from tf_ssl.evaluation.inference import Batched
 from tf_ssl.serving import formats, metadata
 from tf_ssl.training.processor import pad_lone_image
 
 _CALIBRATED, _CHECKED, _CHECKED_IN_INT8, _BATCH = 200, 64, 2000, 16
 _FLOAT_TOLERANCE = 1e-3
+_SOUND_TOLERANCE = 1e-2  # a rounding error can move a point of the spectrogram by a level
 _INT8_MOST_LOST, _INT8_LEAST_COSINE = 0.01, 0.95
 # A rounding error can change the class of a pixel, or which of two boxes is suppressed.
 _DENSE_MOST_DIFFERENT = 0.1
@@ -44,6 +46,8 @@ def export(
     output = Output(path, overwrite, is_folder=format == "saved_model")
     own = model.metadata.data if model.metadata else ""
     name = str(data or (own if own and sources.exists(own) else ""))
+    if int8 and model.input.is_sound:
+        raise UsageError("A waveform has far more than 8 bits of range. Leave out `int8`.")
     if int8 and not name:
         raise UsageError("`int8` needs images like the model's own, which are gone. Give `data`.")
     with full_disk_explained(output.path), output.writing() as draft:
@@ -54,7 +58,8 @@ def write(
     model: Any, format: str, path: Path, source: Source | None = None, int8: bool = False
 ) -> str:
     """Returns how the file was checked, or raises `UsageError` if it fails the check."""
-    samples = _samples_of(model, source, int8) if source else _generated(model.input.shape)
+    source = None if model.input.is_sound else source
+    samples = _samples_of(model, source, int8) if source else _generated(model.input)
 
     def outputs(apply: formats.Runner) -> np.ndarray:
         batches = (samples.pixels[i : i + _BATCH] for i in range(0, len(samples.pixels), _BATCH))
@@ -64,7 +69,7 @@ def write(
         expected = outputs(model.reference)
         actual = outputs(formats.WRITERS[format](model, path, samples.calibration))
     finding = _check_int8(actual, expected, samples) if int8 else _check(actual, expected, model)
-    kind = "images" if source else "generated images"
+    kind = "images" if source else f"generated {'sounds' if model.input.is_sound else 'images'}"
     return f"Checked against Keras on {len(actual):,} {kind}: {finding}."
 
 
@@ -79,10 +84,13 @@ def _in_full_float32() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(was_on)
 
 
-def _generated(shape: tuple[int, int, int]) -> _Samples:
-    coarse = np.random.default_rng(0).integers(0, 256, (4, 6, 6, 3), np.uint8)
-    pixels = np.array([Image.fromarray(each).resize(shape[1::-1]) for each in coarse])
-    return _Samples(pixels[..., : shape[2]], np.full(len(pixels), -1))
+def _generated(spec: InputSpec) -> _Samples:
+    rng = np.random.default_rng(0)
+    if spec.is_sound:  # noise that swells and fades, over more than one window
+        swell = np.sin(np.arange(3 * spec.width * spec.hop // 2) * rng.random((4, 1)) / 300) ** 4
+        return _Samples(np.float32(0.1 * swell * rng.normal(size=swell.shape)), np.full(4, -1))  # type: ignore[arg-type]
+    coarse = rng.integers(0, 256, (4, 6, 6, spec.channel_count), np.uint8)
+    return _Samples(np.array([resized(each, spec.shape[1::-1]) for each in coarse]), np.full(4, -1))
 
 
 def _samples_of(model: Any, source: Source, int8: bool) -> _Samples:
@@ -103,7 +111,8 @@ def _samples_of(model: Any, source: Source, int8: bool) -> _Samples:
 
 def _check(actual: np.ndarray, expected: np.ndarray, model: Any) -> str:
     differences = np.abs(actual - expected)
-    is_wrong = ~(differences <= _FLOAT_TOLERANCE * max(np.abs(expected).max(), 1))
+    tolerance = _SOUND_TOLERANCE if model.input.is_sound else _FLOAT_TOLERANCE
+    is_wrong = ~(differences <= tolerance * max(np.abs(expected).max(), 1))
     finding = f"the largest difference is {differences.max():.1e}"
     is_dense = model.main_output not in ("probabilities", "embedding")
     if is_wrong.mean() > _DENSE_MOST_DIFFERENT * is_dense:

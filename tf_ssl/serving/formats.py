@@ -18,7 +18,7 @@ from tf_ssl.core.errors import UsageError
 from tf_ssl.serving.metadata import EXPORTED
 from tf_ssl.version import VERSION
 
-Runner = Callable[[np.ndarray], np.ndarray]  # from uint8 pixels at the model's size
+Runner = Callable[[np.ndarray], np.ndarray]  # from pixels at the model's size, or from waveforms
 
 
 def saved_model(model: Any, path: Path, _: None) -> Runner:
@@ -45,14 +45,24 @@ def litert(model: Any, path: Path, calibration: np.ndarray | None) -> Runner:
                 [np.array([x], np.float32)] for x in calibration
             )
         try:
-            path.write_bytes(converter.convert())
+            path.write_bytes(_with_marks_last(converter.convert()))
         except ConverterError as error:
             raise _cannot_express("LiteRT", re.findall(r"'tf\.(\w+)' op", str(error))) from error
     # LiteRT's own convention for labels and other files: a zip archive after the model.
     with zipfile.ZipFile(path, "a") as extras:
         extras.writestr(EXPORTED, _about(model))
     runner = Interpreter(str(path)).get_signature_runner()
-    return lambda pixels: runner(pixels=pixels.astype(np.float32))[model.main_output]
+    return lambda x: runner(**_feed(model, x))[model.main_output]
+
+
+def _with_marks_last(content: bytes) -> bytearray:
+    """The converter shuffles the outputs, and programs often take the first for the answer."""
+    from ai_edge_litert import schema_py_generated as schema
+
+    graph = schema.Model.GetRootAs(edited := bytearray(content)).Subgraphs(0)
+    outputs = graph.OutputsAsNumpy()  # a view of those bytes
+    outputs[:] = sorted(outputs, key=lambda i: graph.Tensors(i).Type() == schema.TensorType.BOOL)
+    return edited
 
 
 def onnx(model: Any, path: Path, _: None) -> Runner:
@@ -66,11 +76,12 @@ def onnx(model: Any, path: Path, _: None) -> Runner:
     function, signature = _function(model)
     # Batched first, since tf2onnx would make a captured constant into a second input.
     frozen = convert_variables_to_constants_v2(function.get_concrete_function(*signature))
-    names = {frozen.inputs[0].name: "pixels", frozen.outputs[0].name: model.main_output}
+    outputs = dict(zip((each.name for each in frozen.outputs), _outputs(model), strict=True))
+    names = {frozen.inputs[0].name: model.signature.name} | outputs
     graph, _ = tf2onnx.convert.from_graph_def(
         frozen.graph.as_graph_def(),
         input_names=[frozen.inputs[0].name],
-        output_names=[frozen.outputs[0].name],
+        output_names=list(outputs),
         tensors_to_rename=names,
         opset=17,
     )
@@ -79,7 +90,7 @@ def onnx(model: Any, path: Path, _: None) -> Runner:
     graph.metadata_props.add(key=EXPORTED, value=_about(model))
     path.write_bytes(graph.SerializeToString())
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda pixels: session.run([model.main_output], {"pixels": pixels.astype(np.float32)})[0]
+    return lambda x: session.run([model.main_output], _feed(model, x))[0]
 
 
 WRITERS: dict[str, Callable[..., Runner]] = {
@@ -112,11 +123,19 @@ def _about(model: Any) -> str:
     return json.dumps({"tf_ssl": VERSION, **model.about()}, indent=2)
 
 
+def _feed(model: Any, inputs: np.ndarray) -> dict[str, np.ndarray]:
+    return {model.signature.name: inputs.astype(np.float32)}
+
+
+def _outputs(model: Any) -> list[str]:
+    """In alphabetical order, which is that of a traced function's outputs."""
+    return [model.main_output, *["unfamiliar"] * bool(model.metadata)]
+
+
 def _function(model: Any) -> tuple[Any, list[tf.TensorSpec]]:
-    network, name = model.network, model.main_output
+    names, signature = _outputs(model), [model.signature]
 
     def serve(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {name: network(pixels, training=False)[name]}
+        return {k: v for k, v in model.serve(pixels).items() if k in names}
 
-    signature = [tf.TensorSpec(network.input_shape, tf.float32, "pixels")]
     return tf.function(serve, input_signature=signature, autograph=False), signature

@@ -13,16 +13,20 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from tf_ssl.analysis.familiarity import Familiar
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import progress_bar, report_left_out, showing
 from tf_ssl.data import leaks, sources
 from tf_ssl.data.dataset import Dataset
+from tf_ssl.data.decoders import spectrogram
 from tf_ssl.data.leaks import TrainedOn
 from tf_ssl.data.listing import Source
 from tf_ssl.data.sources import Decoded, Images
 from tf_ssl.data.spec import InputSpec, ReadingSettings
 from tf_ssl.evaluation import calibration, metrics
+from tf_ssl.evaluation.feature_cache import FeatureCache
 from tf_ssl.evaluation.inference import Batched, ten_crop_logits
+from tf_ssl.evaluation.logistic import Head
 from tf_ssl.serving import export, saved_model
 from tf_ssl.serving.metadata import Metadata
 
@@ -38,6 +42,7 @@ class Predictions:
         labels: Each image's class name. A multi-label model gives a list of the likely ones.
         probabilities: Calibrated, [images, classes].
         unsure: True for the images that deserve a second look.
+        unfamiliar: True for those that are unlike all that the model has seen. They are unsure too.
         class_names: The classes, in the order of `probabilities`.
 
     >>> answers = tf_ssl.load(run_dir).predict("new")
@@ -49,6 +54,7 @@ class Predictions:
     labels: list[Any]
     probabilities: np.ndarray
     unsure: np.ndarray
+    unfamiliar: np.ndarray
     class_names: list[str]
 
     def __len__(self) -> int:
@@ -85,6 +91,13 @@ class Predictor:
     reading: ReadingSettings = dataclasses.field(default_factory=ReadingSettings)
     verdict: str = ""
 
+    def __post_init__(self) -> None:
+        self.familiar: Familiar | None = None
+        # For a frozen encoder: the width and key of its cached features, and any head on them.
+        self.cached_as: tuple[int, str] | None = None
+        self.head: Head | None = None
+        self.distiller: Callable[..., Predictor] | None = None  # if it is a run's
+
     @property
     def class_names(self) -> list[str]:
         """The classes, in the order of the probabilities. An encoder has none."""
@@ -93,8 +106,7 @@ class Predictor:
     @functools.cached_property
     def keras_model(self) -> keras.Model:
         """A model of stock Keras layers from pixels 0-255 to probabilities, or to embeddings."""
-        network = self.network
-        return keras.Model(network.input, network.output[self.main_output], name=network.name)
+        return one_output(self.network, self.main_output)
 
     @showing()
     def predict(
@@ -110,21 +122,24 @@ class Predictor:
                 validation images.
 
         Returns:
-            The labels, probabilities and `unsure` marks, with the paths that they belong to.
+            The labels, probabilities and marks of doubt, with the paths that they belong to.
         """
-        parts = list(predict([self], sources.open_images(images), ten_crop, unsure_below))
+        parts = list(
+            predict([self], sources.open_images(images, self.input), ten_crop, unsure_below)
+        )
         return Predictions(
             [path for part in parts for path in part.paths],
             [label for part in parts for label in part.labels],
             np.concatenate([part.probabilities for part in parts]),
             np.concatenate([part.unsure for part in parts]),
+            np.concatenate([part.unfamiliar for part in parts]),
             self.class_names,
         )
 
     @showing()
     def embed(self, images: Images) -> np.ndarray:
         """Returns the encoder's features, [N, D], of any `images` that `predict` takes."""
-        return self.embedded(sources.open_images(images)).features
+        return self.embedded(sources.open_images(images, self.input)).features
 
     @showing()
     def evaluate(
@@ -167,6 +182,24 @@ class Predictor:
         """
         return export.export(self, path, format, int8, data, overwrite)
 
+    @showing()
+    def distill(
+        self, minutes: float | None = None, run_dir: str | Path | None = None, **settings: Any
+    ) -> "Predictor":
+        """Trains a small network to imitate this one, on the images of its run.
+
+        Args:
+            minutes: The time for all of it. The default is 10.
+            run_dir: Where the student's run goes. By default, under runs/.
+            **settings: Any other flag of `tf_ssl.distill`, such as `max_mb` or `data`.
+
+        Returns:
+            The student.
+        """
+        if not self.distiller:
+            raise UsageError("Only a run's own classifier or encoder can be distilled.")
+        return self.distiller(**settings, minutes=minutes, run_dir=run_dir)
+
     def __repr__(self) -> str:
         what = self.metadata.description if self.metadata else "an encoder"
         classes = f", {len(self.class_names):,} classes" * bool(self.class_names)
@@ -180,7 +213,17 @@ class Predictor:
 
     @functools.cached_property
     def network(self) -> keras.Model:
-        return self.build()
+        network = self.build()
+        if not self.metadata:
+            return network
+        marks = self.is_unfamiliar(network.output["embedding"])
+        return keras.Model(network.input, network.output | {"unfamiliar": marks}, name=network.name)
+
+    def is_unfamiliar(self, features: Any) -> Any:
+        """Without a record of what is familiar, nothing is marked."""
+        return (
+            self.familiar.is_unfamiliar(features) if self.familiar else ops.abs(features[:, 0]) < 0
+        )
 
     @property
     def main_output(self) -> str:
@@ -192,13 +235,39 @@ class Predictor:
         names = ("description", "class_names", "is_multi_label", "unsure_below")
         return about | {name: getattr(self.metadata, name) for name in names if self.metadata}
 
-    def reference(self, pixels: np.ndarray) -> np.ndarray:
-        """Returns what an export must give for pixels at the model's size."""
-        return np.asarray(self.network(pixels.astype(np.float32))[self.main_output])
+    @property
+    def signature(self) -> tf.TensorSpec:
+        """What an export takes."""
+        if self.input.is_sound:
+            return tf.TensorSpec((None, None), tf.float32, "waveform")
+        return tf.TensorSpec((None, *self.input.shape), tf.float32, "pixels")
+
+    def serve(self, inputs: Any) -> dict[str, Any]:
+        """Returns the network's outputs for what an export takes."""
+        if not (spec := self.input).is_sound:
+            return self.network(inputs, training=False)
+        windows = spectrogram.windows(spectrogram.log_mel(inputs, spec), spec.width)
+        found = self.network(tf.reshape(windows, (-1, *spec.shape)), training=False)
+        means = {
+            name: tf.reduce_mean(
+                tf.reshape(each, (-1, tf.shape(windows)[1], each.shape[1])), axis=1
+            )
+            for name, each in found.items()
+            if name in ("embedding", "logits")
+        }
+        if self.metadata:
+            activation = tf.sigmoid if self.metadata.is_multi_label else tf.nn.softmax
+            means["probabilities"] = activation(means["logits"])
+            means["unfamiliar"] = self.is_unfamiliar(means["embedding"])
+        return means
+
+    def reference(self, inputs: np.ndarray) -> np.ndarray:
+        """Returns what an export must give."""
+        return np.asarray(self.serve(inputs.astype(np.float32))[self.main_output])
 
     def write_saved_model(self, path: Path) -> Callable[[np.ndarray], np.ndarray]:
         """Returns the written model's own form of `reference`."""
-        saved_model.write(self.network, self.input, self.class_names, path)
+        saved_model.write(self, path)
         loaded = tf.saved_model.load(str(path))
         return lambda pixels: loaded.serve(pixels.astype(np.float32)).numpy()
 
@@ -207,19 +276,36 @@ class Predictor:
             self.encoder.reading = self.reading
             return self.encoder.embedded(source)
         data = sources.read(source, self.input, self.reading)
-        features = [self._embed(images) for (images,) in _chunks([data], "Embedding")]
+        features = [self.outputs(images)["embedding"] for (images,) in _chunks([data], "Embedding")]
         return Embedded(data, data.paths, np.concatenate(features))
 
-    def logits(self, ten_crop: bool) -> Batched:
-        if not (ten_crop and self.metadata):
-            return self._logits
-        if self.metadata.is_multi_label:
-            raise UsageError("`ten_crop` needs a classifier with one label an image. Leave it out.")
-        spec, pad, network = (
-            self.input.replace(centre_crop=1.0),
-            self.metadata.padding,
-            self.network,
+    def outputs(self, images: Dataset | np.ndarray) -> dict[str, np.ndarray]:
+        """Returns `embedding`, and for a classifier the calibrated `logits`."""
+        if not (self.cached_as and isinstance(images, Dataset)):
+            return self.batched(images)
+        found = {"embedding": self._cached(images)}
+        if self.head and self.metadata:
+            found["logits"] = self.head(found["embedding"]) / self.metadata.temperature
+        return found
+
+    @functools.cached_property
+    def batched(self) -> Batched:
+        network, names = self.network, ("embedding", "logits")[: 1 + bool(self.metadata)]
+        return Batched(
+            lambda pixels: {k: v for k, v in network(pixels).items() if k in names}, self.input
         )
+
+    @functools.cached_property
+    def _cached(self) -> FeatureCache:
+        width, key = self.cached_as or (0, "")
+        return FeatureCache(lambda x: self.batched(x)["embedding"], width, key, self.reading)
+
+    @functools.cached_property
+    def ten_crop_logits(self) -> Batched:
+        about = _metadata_of([self])
+        if about.is_multi_label or self.input.is_sound:
+            raise UsageError("`ten_crop` needs images with one label each. Leave it out.")
+        spec, pad, network = self.input.replace(centre_crop=1.0), about.padding, self.network
 
         def of_crops(pixels: Any) -> Any:
             padded = ops.pad(pixels, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
@@ -228,15 +314,9 @@ class Predictor:
         # The crops come from a padded image if training's did, and otherwise from a larger one.
         return Batched(of_crops, spec, scale=1 if pad else 256 / 224)
 
-    @functools.cached_property
-    def _logits(self) -> Batched:
-        network = self.network  # loaded now, and not while the graph is traced
-        return Batched(lambda pixels: network(pixels)["logits"], self.input)
 
-    @functools.cached_property
-    def _embed(self) -> Batched:
-        network = self.network
-        return Batched(lambda pixels: network(pixels)["embedding"], self.input)
+def one_output(network: keras.Model, name: str) -> keras.Model:
+    return keras.Model(network.input, network.output[name], name=network.name)
 
 
 class Embedded(NamedTuple):
@@ -260,13 +340,13 @@ def predict(
     about = _metadata_of(ensemble)
     threshold = usual_threshold(ensemble) if unsure_below is None else unsure_below
     names = np.array(about.class_names, object)
-    for images, probabilities in _probabilities(ensemble, _read(ensemble, source), ten_crop):
+    for images, probabilities, unfamiliar in _answers(ensemble, _read(ensemble, source), ten_crop):
         labels = names[probabilities.argmax(axis=1)].tolist()
         if about.is_multi_label:
             rows = zip(probabilities, labels, strict=True)
             labels = [names[row >= 0.5].tolist() or [best] for row, best in rows]
-        unsure = probabilities.max(axis=1) < threshold
-        yield Predictions(list(images.paths), labels, probabilities, unsure, about.class_names)
+        unsure, paths = unfamiliar | (probabilities.max(axis=1) < threshold), list(images.paths)
+        yield Predictions(paths, labels, probabilities, unsure, unfamiliar, about.class_names)
 
 
 def usual_threshold(ensemble: Sequence[Predictor]) -> float:
@@ -310,7 +390,7 @@ def score(
     report_left_out(copies := int(is_copy.sum()), related := int(is_related.sum()), unknown)
     targets = targets[kept] if about.is_multi_label else targets[kept].argmax(axis=1)
     unseen = [each._replace(splits={name: each.splits[name][kept]}) for each in decoded]
-    probabilities = np.concatenate([each for _, each in _probabilities(ensemble, unseen, ten_crop)])
+    probabilities = np.concatenate([each for _, each, _ in _answers(ensemble, unseen, ten_crop)])
     result = metrics.summary(
         metrics.chosen(metric, targets), probabilities, targets, about.class_names
     )
@@ -340,14 +420,19 @@ def _read(ensemble: Sequence[Predictor], source: Source) -> list[Decoded]:
     return decoded
 
 
-def _probabilities(
+def _answers(
     ensemble: Sequence[Predictor], decoded: Sequence[Decoded], ten_crop: bool
-) -> Iterator[tuple[Dataset, np.ndarray]]:
-    """An ensemble averages calibrated logits."""
-    models, about = [each.logits(ten_crop) for each in ensemble], _metadata_of(ensemble)
+) -> Iterator[tuple[Dataset, np.ndarray, np.ndarray]]:
+    """Yields images, probabilities and unfamiliar marks. An ensemble averages calibrated logits."""
+    about = _metadata_of(ensemble)
     for views in _chunks(decoded, "Predicting"):
-        logits = np.mean([model(images) for model, images in zip(models, views, strict=True)], 0)
-        yield views[0], calibration.probabilities(logits, about.is_multi_label)
+        logits, marks = [], []
+        for model, images in zip(ensemble, views, strict=True):
+            found = model.outputs(images)
+            logits.append(model.ten_crop_logits(images) if ten_crop else found["logits"])
+            marks.append(np.asarray(model.is_unfamiliar(found["embedding"])))
+        probabilities = calibration.probabilities(np.mean(logits, axis=0), about.is_multi_label)
+        yield views[0], probabilities, np.any(marks, axis=0)
 
 
 def _chunks(decoded: Sequence[Decoded], activity: str) -> Iterator[list[Dataset]]:

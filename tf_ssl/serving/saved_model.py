@@ -8,27 +8,26 @@ import keras
 import tensorflow as tf
 
 from tf_ssl.data.decoders import in_graph
-from tf_ssl.data.spec import InputSpec
 
 Outputs = dict[str, tf.Tensor]
 IMAGES = tf.TensorSpec((None, None, None, 3), tf.uint8, "images")
 FILES = tf.TensorSpec((None,), tf.string, "encoded")
 
 
-def write(network: keras.Model, spec: InputSpec, class_names: Sequence[str], path: Path) -> None:
-    """`network` is that of a `Predictor`."""
-
-    signature = tf.TensorSpec((None, *spec.shape), tf.float32, "pixels")
+def write(model: Any, path: Path) -> None:
+    """`model` is a `Predictor`."""
+    spec, class_names, signature = model.input, model.class_names, model.signature
 
     @tf.function(input_signature=[signature], autograph=False)  # traced once, for all endpoints
     def outputs(pixels: tf.Tensor) -> Outputs:
-        found = {k: tf.cast(v, tf.float32) for k, v in network(pixels).items() if k != "logits"}
+        found = {name: each for name, each in model.serve(pixels).items() if name != "logits"}
+        found = {k: tf.cast(v, tf.float32) if v.dtype.is_floating else v for k, v in found.items()}
         if class_names:
             found["label"] = named(tf.argmax(found["probabilities"], axis=1), class_names)
         return found
 
     def serving_default(images: tf.Tensor) -> Outputs:
-        return outputs(in_graph.framed(images, spec))
+        return outputs(images if spec.is_sound else in_graph.framed(images, spec))
 
     def from_bytes(encoded: tf.Tensor) -> Outputs:
         def read(file: tf.Tensor) -> tf.Tensor:
@@ -40,7 +39,11 @@ def write(network: keras.Model, spec: InputSpec, class_names: Sequence[str], pat
         """What Keras's own export offers, and its TFSMLayer looks for."""
         return outputs(pixels)["probabilities" if class_names else "embedding"]
 
-    save(network, [(serving_default, IMAGES), (from_bytes, FILES), (serve, signature)], path)
+    endpoints: list[Any] = [(serving_default, IMAGES), (from_bytes, FILES)]
+    if spec.like():
+        bands = tf.TensorSpec((None, None, None, spec.file_channels), tf.float32, "images")
+        endpoints = [(serving_default, signature if spec.is_sound else bands)]
+    save(model.network, [*endpoints, (serve, signature)], path)
 
 
 def named(classes: tf.Tensor, class_names: Sequence[str]) -> tf.Tensor:

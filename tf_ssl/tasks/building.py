@@ -45,7 +45,8 @@ def views(config: PretrainingConfig, size: tuple[int, int]) -> list[View]:
 
 def augment(config: RunConfig) -> Augment:
     settings = ViewSettings.pick(config).as_dict() | AugmentSettings.pick(config).as_dict()
-    fill = [255 * mean for mean in catalog.NORMALIZATIONS[config.normalization][0]]
+    means = catalog.NORMALIZATIONS[config.normalization][0]
+    fill = [255 * mean for mean in means] if config.channel_count == 3 else 255 * means[1]
     return Augment(config.shape[:2], fill=fill, seed=0, **settings)
 
 

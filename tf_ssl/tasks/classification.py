@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from keras import ops
 
+from tf_ssl.analysis.familiarity import Familiar
 from tf_ssl.augment import transform_sets, transforms
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import log
@@ -107,12 +108,9 @@ class _Evaluator(Evaluator[Classification]):
     """Chooses the head on validation images. A balanced model is scored by balanced accuracy."""
 
     def __init__(self, task: Classification, model: Classifier) -> None:
-        def predict(pixels: Any) -> dict[str, Any]:
-            return {head: ops.argmax(x, axis=1) for head, x in model.infer_all(pixels).items()}
-
         self._sample = task.train.sample(256, task.config.seed)
         self._augment = building.augment(task.config)
-        self._predict = Batched(predict, task.config)
+        self._logits = Batched(model.infer_all, task.config)
         self._features = Batched(model.encoder, task.config)
         super().__init__(task, model)
 
@@ -123,7 +121,10 @@ class _Evaluator(Evaluator[Classification]):
         return max(hits, key=lambda head: np.mean(hits[head] * weights))
 
     def measure(self, images: Dataset) -> _Hits:
-        predictions, labels = self._predict(images), images.labels
+        predictions, labels = (
+            self._logits(images, lambda logits: logits.argmax(axis=1)),
+            images.labels,
+        )
         hits = {head: 1.0 * (predictions[head] == labels) for head in self.model.heads}
         weights = metrics.balancing_weights(labels) if self.model.balance else np.ones(len(labels))
         # On training images, since one or two held-out ones would always look collapsed.
@@ -160,7 +161,7 @@ class _Evaluator(Evaluator[Classification]):
 
     def save(self) -> dict[str, np.ndarray]:
         config, names = self.config, list(self.model.class_names)
-        logits, most = Batched(self.model.infer_all, config), min(2000, 2**23 // len(names))
+        logits, most = self._logits, min(2000, 2**23 // len(names))
         validation, shown = self.task.watched.sample(most, 0), self.task.scored.sample(most, 0)
         by_head = {k: calibration.fit(v, validation.labels) for k, v in logits(validation).items()}
         description, data = f"the run's own {config.method} classifier", config.data
@@ -173,7 +174,8 @@ class _Evaluator(Evaluator[Classification]):
             False,
             config.padding,
         )
-        models.save_own_classifier(self.model, about, config.input, Path(config.run_dir))
+        familiar = Familiar.of(self._features, self.task.watched, self.task.train)
+        models.save_own_classifier(self.model, about, config.input, Path(config.run_dir), familiar)
         probabilities = calibration.probabilities(
             logits(shown)[self.head] / about.temperature, False
         )
@@ -192,6 +194,8 @@ def with_distinct_transforms(config: C, images: Dataset) -> C:
     """Drops the transforms that repeat others on this data."""
     if not isinstance(own := config.method_settings, TransformSettings | EpisodeSettings):
         return config
+    if config.is_sound and isinstance(own, TransformSettings) and "transforms" not in config.given:
+        config = config.replace(method_settings=(own := own.replace(transforms="sound")))
     members = transform_sets.members(own.transforms)
     transforms.checked(members, config.shape)
     if config.turn and any(transform_sets.parse(each).quarter_turns for each in members):

@@ -8,7 +8,13 @@ from tf_ssl.augment.settings import LARGEST_SIDE_WITHOUT_BLUR, NO_COLOR_CHANGES,
 from tf_ssl.core.errors import UsageError
 from tf_ssl.data.spec import DIGITS
 from tf_ssl.networks import catalog, pretrained
-from tf_ssl.runs.config import DenseConfig, FewShotConfig, PretrainingConfig, RunConfig
+from tf_ssl.runs.config import (
+    ClassificationConfig,
+    DenseConfig,
+    FewShotConfig,
+    PretrainingConfig,
+    RunConfig,
+)
 
 C = TypeVar("C", bound=RunConfig)
 
@@ -31,6 +37,14 @@ _DENSE_RATES = _PRETRAINING_RATES | {"sgd": Rates(0.16, 0.5, 1e-4), "adamw": Rat
 _ZOOMS = {"segmentation": (0.8, 1.4), "detection": (0.8, 1.25), "depth": (1.0, 1.0)}
 # A mirrored digit is another sign, and a small part of one is any digit.
 _FOR_DIGITS = {"flip": 0.0, "crop_area": 0.5, "solarize": 0.0}
+_OF_AN_OPTIMIZER = (
+    "learning_rate",
+    "weight_decay",
+    "nesterov",
+    "schedule",
+    "drops",
+    "drop_factors",
+)
 _LARGE_SET = 100_000
 # With AdamW, the top block then learns at about 5e-5. Much more undoes the pretraining.
 TRANSFORMER_PACE = {"encoder_rate": 0.03, "layer_decay": 0.8}
@@ -40,6 +54,9 @@ def with_encoder(config: C, side: int, count: int, on_gpu: bool) -> C:
     """Chooses a network for `count` images whose shorter side is about `side`."""
     is_large = count >= _LARGE_SET and side > catalog.LARGEST_SIDE_FOR_SMALL_STEM
     usual = ("resnet50" if is_large else "resnet18") if on_gpu else "resnet8"
+    is_small = side <= catalog.LARGEST_SIDE_FOR_SMALL_STEM
+    if isinstance(config, ClassificationConfig) and (config.image_size or 16) >= 16:
+        usual = "fastnet" if not on_gpu else "fastnetx2" if is_small else usual
     if isinstance(config, FewShotConfig):
         usual = "resnet12" if on_gpu else "conv4"
     return config.with_defaults(encoder=usual)
@@ -110,18 +127,36 @@ def pretraining(config: PretrainingConfig, on_gpu: bool, is_pretrained: bool) ->
         chosen |= _FOR_DIGITS | {"view_size": size}
     if (config.view_size or chosen["view_size"]) <= LARGEST_SIDE_WITHOUT_BLUR:
         chosen["blur"] = 0.0
+    if config.is_sound:
+        chosen |= _for_kind(config) | {"view_size": size, "mix": 0.4, "stretch": 1.5}
     return _with_optimizer(config.with_defaults(**chosen), _PRETRAINING_RATES)
 
 
 def classification(config: C, is_pretrained: bool, warmup: float = 0.0) -> C:
-    """Chooses the SLA paper's recipe for images of this size."""
+    """Chooses Muon for a new network, and otherwise the SLA paper's recipe."""
     chosen: dict[str, Any] = {"warmup": warmup, "padding": 0} | NO_COLOR_CHANGES
     if config.image_size <= catalog.LARGEST_SIDE_FOR_SMALL_STEM:
         chosen |= WHOLE_IMAGE | {"padding": config.image_size // 8}
     if config.data == DIGITS:
         chosen["flip"] = 0.0
+    chosen |= _for_kind(config)
+    if not is_pretrained and isinstance(config, ClassificationConfig):
+        # Smoothing would undo the margins and weights that favour rare classes.
+        config = _with_muon(config, label_smoothing=0.2 * (config.balance == "none"))
+    if config.optimizer == "muon" and chosen["padding"]:
+        chosen["padding"] = config.image_size // 16
     # Fine-tuning takes a lower rate, to keep what the encoder has learned.
     return _with_optimizer(config.with_defaults(**chosen), _CLASSIFIER_RATES, 1 + 4 * is_pretrained)
+
+
+def distillation(config: C, is_pretrained: bool, has_up: bool) -> C:
+    """The student sees a mild crop of the view that the teacher has answered."""
+    chosen: dict[str, Any] = NO_COLOR_CHANGES | {"crop_area": 0.6, "padding": 0, "warmup": 0.05}
+    chosen |= {"turn": float(not has_up and config.height == config.width)} | _for_kind(config)
+    if config.data == DIGITS:
+        chosen["flip"] = 0.0
+    config = config if is_pretrained else _with_muon(config)
+    return _with_optimizer(config.with_defaults(**chosen), _PRETRAINING_RATES)
 
 
 def dense(config: DenseConfig) -> DenseConfig:
@@ -134,6 +169,24 @@ def length(config: RunConfig, steps_per_epoch: int, on_gpu: bool) -> tuple[int, 
     """Returns the steps that a run of no stated length wants, and the minutes it may take."""
     steps = max(200 * steps_per_epoch, 3000)
     return steps, 1.75 if config.data == DIGITS else 8 * 60 if on_gpu else 20
+
+
+def _for_kind(config: RunConfig) -> dict[str, Any]:
+    """Sound is another sound when it is mirrored, cropped or turned."""
+    return WHOLE_IMAGE | NO_COLOR_CHANGES | {"flip": 0.0, "turn": 0.0} if config.is_sound else {}
+
+
+def _with_muon(config: C, **more: Any) -> C:
+    """For a network of ours that starts from scratch. A rate that is given is not Muon's."""
+    if "optimizer" not in config.given:
+        if config.encoder_spec.weights or not config.given.isdisjoint(_OF_AN_OPTIMIZER):
+            return config
+    elif config.optimizer != "muon":
+        return config
+    chosen = {"optimizer": "muon", "schedule": "cosine", "warmup": 0.05, **more}
+    if not config.given.isdisjoint(("drops", "drop_factors")):
+        del chosen["schedule"]
+    return config.with_defaults(**chosen).replace(given=config.given | chosen.keys())
 
 
 def _with_optimizer(config: C, by_optimizer: Mapping[str, Rates], divisor: int = 1) -> C:

@@ -8,6 +8,7 @@ from tf_ssl.runs.config import RUNTIME, SOURCES
 from tf_ssl.runs.request import Request
 from tf_ssl.tasks import classification, few_shot, inputs, pretraining
 from tf_ssl.tasks.dense.task import Dense
+from tf_ssl.tasks.distillation.task import Distillation
 from tf_ssl.tasks.task import Task
 from tf_ssl.training import workers
 from tf_ssl.training.devices import Devices
@@ -16,6 +17,7 @@ _TASKS: dict[str, Any] = {
     "pretraining": pretraining.Pretraining,
     "classification": classification.Classification,
     "few_shot": few_shot.FewShot,
+    "distillation": Distillation,
     "dense": Dense,
 }
 _MAY_DIFFER = (*RUNTIME, *SOURCES, "encoder", "group_by")  # from worker to worker

@@ -13,7 +13,7 @@ from tf_ssl.evaluation.verdict import Scores
 from tf_ssl.report import pictures, reporting
 from tf_ssl.report.wording import score_text
 from tf_ssl.runs import directory, manifest, models, request
-from tf_ssl.runs.config import PretrainingConfig, names_read_by
+from tf_ssl.runs.config import DistillationConfig, PretrainingConfig, names_read_by
 from tf_ssl.tasks import defaults, initial_encoder, steps
 from tf_ssl.tasks.task import Evaluator, Task
 from tf_ssl.training import fitting, workers
@@ -54,7 +54,7 @@ def _train(task: Task[Any], budget: Budget) -> dict[str, Any]:
     evaluator = task.evaluator(model)
     embeddings = None if is_dense else _embeddings_to_show(model, task)
 
-    length = _choose_length(task, budget, scoring.spent, evaluator.final_share)
+    length = _choose_length(task, budget, scoring.spent, evaluator)
     estimate = f", about {duration_text(length.seconds)} to go" if length.seconds else ""
     epochs = length.steps / task.steps_per_epoch
     log.info(f"Length:    {length.steps:,} steps, {epochs:,.1f} epochs{estimate}")
@@ -110,6 +110,8 @@ def _train(task: Task[Any], budget: Budget) -> dict[str, Any]:
         summary |= {"seconds": budget.spent, "skipped": task.skipped}
         reporting.write(run_dir, summary)
         directory.finish(run_dir, summary)
+        for older in sorted(run_dir.glob("checkpoints/step-*.npz"))[:-1]:
+            older.unlink()
     return summary
 
 
@@ -150,7 +152,7 @@ class _Evaluations(keras.callbacks.Callback):
 
 
 def _choose_length(
-    task: Task[Any], budget: Budget, scoring_seconds: float, final_share: float
+    task: Task[Any], budget: Budget, scoring_seconds: float, evaluator: Evaluator[Any]
 ) -> _Length:
     """`scoring_seconds` is how long it took to score the untrained model."""
     config = task.config
@@ -164,9 +166,9 @@ def _choose_length(
     )
 
     pace = steps.measure_pace(task, minutes)
-    per_score, final_score = (1 - final_share) * scoring_seconds, final_share * scoring_seconds
-    # Exporting takes about half as long as starting.
-    budget = budget.reserving(final_score + pace.seconds_to_start / 2 + _SECONDS_TO_REPORT)
+    per_score = (1 - evaluator.final_share) * scoring_seconds
+    to_export = evaluator.starts_to_finish * pace.seconds_to_start
+    budget = budget.reserving(scoring_seconds - per_score + to_export + _SECONDS_TO_REPORT)
     affordable = 1 + max(int(_MOST_FOR_SCORING * budget.left / per_score), 0)
     evaluations = min(config.evaluations, affordable)
     count = pace.steps_in(budget.left - per_score * (evaluations - 1))
@@ -183,6 +185,8 @@ def _choose_length(
 def _embeddings_to_show(model: keras.Model, task: Task[Any]) -> pictures.Embeddings:
     """Follows the scored images; or the training ones, where the scored would make a bare map."""
     encode = Batched(model.encoder, task.config)
+    if isinstance(task.config, DistillationConfig):  # whose labels are places in a table
+        return pictures.Embeddings(encode, task.splits.train, task.data.class_names)
     if len(task.scored) < min(_FEWEST_SHOWN, len(task.train)):
         return pictures.Embeddings(encode, task.train, task.inputs["data"].class_names)
     return pictures.Embeddings(encode, task.scored, task.data.class_names)
@@ -199,9 +203,7 @@ def _write_what_is_missing(task: Task[Any], length: _Length) -> None:
     manifest.write_images(task.inputs, task.train.rows, run_dir)
     record = manifest.encoder_trained_on(config.encoder)
     manifest.write_trained_on(record, run_dir / directory.START_TRAINED_ON)
-    if not isinstance(config, PretrainingConfig):
-        record |= task.splits.record(task.train)
-    manifest.write_trained_on(record, run_dir / directory.TRAINED_ON)
+    manifest.write_trained_on(record | task.trained_on(), run_dir / directory.TRAINED_ON)
     if config.encoder_spec.weights and not (start := run_dir / directory.START_ENCODER).exists():
         models.save(initial_encoder.load(config.encoder), start)
 

@@ -11,6 +11,7 @@ from tf_ssl.core.messages import log
 from tf_ssl.data import splits
 from tf_ssl.data.dataset import Dataset
 from tf_ssl.data.groups import Groups
+from tf_ssl.data.leaks import TrainedOn
 from tf_ssl.evaluation import scoring
 from tf_ssl.evaluation.inference import Batched
 from tf_ssl.evaluation.verdict import Scores
@@ -63,6 +64,9 @@ class Pretraining(Task[PretrainingConfig]):
             self.scored_on = parts.describe_scored(len(self.scored))
         if parts.test and parts.validation:
             self.watched = parts.validation.sample(_MOST_SCORED, seed)
+
+    def trained_on(self) -> TrainedOn:
+        return TrainedOn()
 
     def with_recipe(self) -> PretrainingConfig:
         return defaults.pretraining(self.config, self.devices.on_gpu, self.is_pretrained)

@@ -11,6 +11,7 @@ import numpy as np
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import log, report_left_out, report_skipped
 from tf_ssl.data.dataset import Dataset
+from tf_ssl.data.leaks import TrainedOn
 from tf_ssl.data.splits import Splits
 from tf_ssl.evaluation import scoring
 from tf_ssl.evaluation.verdict import Scores, verdict
@@ -40,6 +41,7 @@ class Task(abc.ABC, Generic[C]):
     def __init__(self, request: Request, listed: inputs.Listed, devices: Devices) -> None:
         self.request, self.devices = request, devices
         self.config: C = request.config
+        self.config = self.config.replace(**listed.input)
         if self.config.precision == "auto":
             self.config = self.config.replace(precision=devices.fastest_precision)
         self.is_pretrained = self.choose_input(listed)
@@ -94,6 +96,10 @@ class Task(abc.ABC, Generic[C]):
     @abc.abstractmethod
     def evaluator(self, model: Any) -> "Evaluator[Any]": ...
 
+    def trained_on(self) -> TrainedOn:
+        """Returns the images whose labels the run learns."""
+        return self.splits.record(self.train)
+
     @property
     def steps_per_epoch(self) -> int:
         return max(len(self.train) // self.config.batch_size, 1)
@@ -111,6 +117,7 @@ class Evaluator(abc.ABC, Generic[T]):
     """
 
     final_share = 0.5  # of the time that scoring the start took: what the final score will take
+    starts_to_finish = 0.5  # what exporting takes, in units of the time to start training
 
     def __init__(self, task: T, model: Any, kept: keras.Model | None = None) -> None:
         """`kept` is the part of the model whose best weights are kept, if not all of it."""

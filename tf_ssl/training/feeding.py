@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ssl.data import batching
+from tf_ssl.networks import encoders
 from tf_ssl.training import user_input, workers
 
 _FEWEST_EPISODES = 20  # batches of them, in an evaluation
@@ -107,10 +108,12 @@ def checked(model: Any, x: Any, y: Any, batch_size: int, training: bool = False)
         raise ValueError("A dataset carries its own labels, so `y` must be None.")
     x = _standardized(model, user_input.as_dataset(x), batch_size)
     images = user_input.first_batch(x)[0]
+    own = (encoders.declared_shape(model.encoder) or (None, None, None))[2]
+    if images.shape[-1] not in {1: [1], 3: [1, 3], None: [1, 3]}.get(own, [own]):
+        kind = {1: "gray images", 3: "RGB or gray images"}.get(own or 3, f"{own} channels")
+        raise ValueError(f"The encoder takes {kind}. Received: images of shape {images.shape}.")
     with model.distribute_strategy.scope():
         model.build(images.shape)
-    if images.shape[-1] > model.image_shape[2]:
-        raise ValueError("The encoder takes gray images, [B, H, W, 1]. Received: RGB images.")
     if training:
         model.inspect(images)
     return x

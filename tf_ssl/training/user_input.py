@@ -120,10 +120,6 @@ def first_batch(dataset: tf.data.Dataset) -> tuple[np.ndarray, ...]:
     if batch is None:
         raise ValueError("The dataset is empty. Is its batch size larger than the data?")
     images = batch[0]
-    if images.shape[-1] not in (1, 3):
-        raise ValueError(
-            f"Expected RGB or gray images, [B, H, W, 3 or 1]. Received: shape {images.shape}."
-        )
     low, high = float(images.min()), float(images.max())
     # Bicubic resizing overshoots a little, so the bounds are loose.
     is_rescaled = images.dtype.kind == "f" and low < high <= 4

@@ -12,7 +12,7 @@ from tf_ssl.data.dataset import Dataset
 from tf_ssl.data.spec import InputSpec
 from tf_ssl.evaluation.inference import Batched
 from tf_ssl.evaluation.logistic import Head
-from tf_ssl.methods.baselines import Supervised
+from tf_ssl.methods.baselines import with_head
 from tf_ssl.methods.classifier import Classifier
 from tf_ssl.networks import catalog, encoders
 from tf_ssl.runs.config import ClassificationConfig, RunConfig, config_of
@@ -48,6 +48,8 @@ class FrozenEncoder:
         if crop_area is None and self._is_small:
             view = WHOLE_IMAGE | {"padding": self.padding}
         view |= NO_COLOR_CHANGES | {"flip": float(np.mean(ViewSettings.pick(self._like).flip))}
+        if self.spec.is_sound:
+            view |= WHOLE_IMAGE | {"padding": self.spec.image_size // 16}
         network = {"encoder": self.name, "normalization": self._like.normalization}
         return config_of(
             {"method": "supervised", **network, **self.spec.as_dict(), **view, **values}
@@ -92,6 +94,7 @@ class Candidate(NamedTuple):
     model: Callable[[], Classifier]
     head: str
     logits: Callable[[Dataset], np.ndarray]
+    features: Callable[[Dataset], np.ndarray]
     validation_logits: np.ndarray  # from before any refit on those images
     trained_on: list[Dataset]
     reported: dict[str, Any]  # its settings, for the result
@@ -107,13 +110,16 @@ class Candidate(NamedTuple):
             return head(encoder.features(images))
 
         validation = logits(labels.validation)
-        return cls(encoder, model, "accuracy", logits, validation, [labels.train], settings)
-
-
-def with_head(encoder: keras.Model, weights: list[np.ndarray], names: list[str]) -> Supervised:
-    model = Supervised(encoder, len(names), class_names=names)
-    model.class_head.set_weights(weights)
-    return model
+        return cls(
+            encoder,
+            model,
+            "accuracy",
+            logits,
+            encoder.features,
+            validation,
+            [labels.train],
+            settings,
+        )
 
 
 def _key(images: Dataset) -> tuple[Any, bytes]:

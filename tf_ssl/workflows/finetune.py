@@ -20,7 +20,7 @@ from tf_ssl.data.dataset import Dataset
 from tf_ssl.data.listing import digest
 from tf_ssl.evaluation import calibration
 from tf_ssl.evaluation.logistic import Head
-from tf_ssl.methods.baselines import Supervised
+from tf_ssl.methods.baselines import Supervised, with_head
 from tf_ssl.methods.classifier import Classifier, Logits
 from tf_ssl.methods.sla import SLA
 from tf_ssl.networks.encoders import batch_norms, momentum_for
@@ -32,7 +32,7 @@ from tf_ssl.training.callbacks import StepTimer, TimeLimit
 from tf_ssl.training.checkpoints import Checkpointing
 from tf_ssl.training.devices import Devices
 from tf_ssl.workflows import linear_probes
-from tf_ssl.workflows.candidates import Candidate, FrozenEncoder, with_head
+from tf_ssl.workflows.candidates import Candidate, FrozenEncoder
 from tf_ssl.workflows.labels import LabeledSplits
 from tf_ssl.workflows.protocol_settings import EvaluateConfig
 
@@ -144,7 +144,13 @@ class FineTuning(contextlib.ExitStack):
             "head": name,
             "seconds": timer.seconds,
         }
-        return Candidate(encoder, lambda: _savable(model), name, logits, by_head[name], parts, used)
+
+        def features(images: Dataset) -> np.ndarray:
+            return encoder.batched(model.encoder)(images)
+
+        return Candidate(
+            encoder, lambda: _savable(model), name, logits, features, by_head[name], parts, used
+        )
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
@@ -253,7 +259,7 @@ class _Joined:
         return len(self.targets)
 
     def windows(self, indices: np.ndarray, places: np.ndarray) -> np.ndarray:
-        images = np.empty((len(indices), *self._parts[0].store.shape, 3), np.uint8)
+        images = np.empty((len(indices), *self._parts[0].store.shape), np.uint8)
         for part, start in zip(self._parts, self._starts, strict=False):
             own = (start <= indices) & (indices < start + len(part))
             images[own] = part.windows(indices[own] - start, places[own])

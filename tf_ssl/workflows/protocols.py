@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_ssl.analysis.familiarity import Familiar
 from tf_ssl.core.budget import Budget
 from tf_ssl.data import sources
 from tf_ssl.data.leaks import TrainedOn
@@ -31,7 +32,7 @@ def fit_and_score(
     budget: Budget,
 ) -> tuple[sources.Decoded, dict[str, Any], pictures.Arrays]:
     """Returns the data, the result, and what the report shows of it."""
-    side, encoder = sources.typical_side(source), FrozenEncoder.of(run)
+    side, encoder = sources.typical_side(source, spec=run.config), FrozenEncoder.of(run)
     labels = LabeledSplits.of(run, source, config, needs_test=protocol != "compare")
     if protocol != "compare":
         labels = labels.limited(max(config.per_class, default=None), config.label_fraction)
@@ -103,4 +104,5 @@ def _keep(
     )
     for images in candidate.trained_on:
         record |= labels.splits.record(images) | TrainedOn(encoder.view(images).digests)
-    return models.add_classifier(candidate.model(), stored, record, protocol), stored
+    familiar = Familiar.of(candidate.features, labels.validation, labels.train)
+    return models.add_classifier(candidate.model(), stored, record, protocol, familiar), stored

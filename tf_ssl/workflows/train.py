@@ -63,7 +63,7 @@ def make_task(asked: request.Request, workers: int = 1) -> Any:
 
     config: RunConfig = asked.config
     listed, devices = cluster.open_and_start(
-        lambda: inputs.open_sources(config),
+        lambda: inputs.open_sources(config, is_new=asked.stored is None),
         [getattr(config, name, None) for name in SOURCES],
         config.devices,
         workers=workers,

@@ -1,19 +1,24 @@
 """Uses a finished run on new images: to predict, embed, find similar ones, or export."""
 
+import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tf_ssl.core.budget import Budget
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import log
 from tf_ssl.core.outputs import Output, OverwriteSettings
 from tf_ssl.core.settings import Config, Settings, setting, setting_of
 from tf_ssl.data import sources
 from tf_ssl.data.spec import CacheSettings, Ranges, ReadingSettings
+from tf_ssl.networks import catalog
 from tf_ssl.report import outcome
 from tf_ssl.runs.config import DataSettings
 from tf_ssl.runs.finished import ClassifierChoice, Run
 from tf_ssl.serving import metadata
 from tf_ssl.training import cluster
+from tf_ssl.workflows import distill
 
 if TYPE_CHECKING:
     from tf_ssl.serving.predictor import Embedded
@@ -61,7 +66,20 @@ class PredictConfig(LoadConfig, VotingSettings, _UseSettings):
     )  # fmt: skip
 
 
-class EmbedConfig(ReadingSettings, _UseSettings):
+class _EncoderSettings(ReadingSettings, _UseSettings):
+    """Which encoder."""
+
+    run_dir: str = setting("A finished run. Or give `encoder`.")
+    encoder: str = setting(f"A pretrained network, such as {catalog.DINOV2}, or a .keras file.")
+    image_size: int | None = setting("With `encoder`: the side of its input.", low=4, high=4096)
+
+    def run(self) -> Run | None:
+        if bool(self.run_dir) == bool(self.encoder) or (self.run_dir and self.image_size):
+            raise UsageError("Give either `run_dir`, or `encoder` with or without `image_size`.")
+        return Run.open(self.run_dir) if self.run_dir else None
+
+
+class EmbedConfig(_EncoderSettings):
     """What else to write."""
 
     projector: str | None = setting(
@@ -69,7 +87,7 @@ class EmbedConfig(ReadingSettings, _UseSettings):
     )
 
 
-class SimilarConfig(ReadingSettings, _UseSettings):
+class SimilarConfig(_EncoderSettings):
     """Give one of `query`, `duplicates` and `to_label`."""
 
     query: str | None = setting("An image to find look-alikes of, or a folder of such.")
@@ -109,7 +127,7 @@ class ExportConfig(CacheSettings, ModelChoice, _UseSettings):
     )
 
 
-def load(run: Run, config: LoadConfig, needs_classes: bool = False) -> Any:
+def load(run: Run, config: LoadConfig, needs_classes: bool = False, encoder: Any = None) -> Any:
     """Returns the run's `Predictor` or `DensePredictor`. Mistakes are found before Keras loads."""
     is_chosen = bool(config.classifier or config.head)
     if run.is_transfer:
@@ -135,9 +153,19 @@ def load(run: Run, config: LoadConfig, needs_classes: bool = False) -> Any:
     elif support:
         model = few_shot.from_support(run, support, reading)
     else:
-        model = models.classifier_of(stored, run) if stored else models.encoder_of(run)
+        model = models.classifier_of(stored, run, encoder) if stored else models.encoder_of(run)
+        if not config.head:
+            model.distiller = functools.partial(_student, run, stored and stored.folder)
     model.reading, model.verdict = reading, "" if support else outcome.verdict_on(run, stored)
     return model
+
+
+def _student(run: Run, folder: Path | None, **settings: Any) -> Any:
+    own = {
+        "teacher": run.path,
+        "classifier": folder and ("own" if folder == run.path else folder.name),
+    }
+    return load(Run.open(distill.distill(own | settings, Budget())[0]), LoadConfig())
 
 
 def ensemble(runs: Sequence[Run], config: LoadConfig) -> list[Any]:
@@ -154,11 +182,17 @@ def load_config_of(config: Config) -> LoadConfig:
 
 def embed(config: EmbedConfig | SimilarConfig, *others: str) -> "list[Embedded]":
     """Returns the embeddings of `config.data`, and of any other sources."""
-    run, names = Run.open(config.run_dir), [config.data, *others]
-    opened, _ = cluster.open_and_start(lambda: [*map(sources.open_images, names)], names)
+    run, names = config.run(), [config.data, *others]
+    opened, devices = cluster.open_and_start(lambda: [*map(sources.open_images, names)], names)
     from tf_ssl.runs import models
+    from tf_ssl.tasks import initial_encoder
 
-    encoder = models.encoder_of(run)
+    if run:
+        encoder = models.encoder_of(run)
+    else:
+        encoder = initial_encoder.predictor(
+            config.encoder, config.image_size, opened[0], devices.on_gpu
+        )
     encoder.reading = ReadingSettings.pick(config)
     return [*map(encoder.embedded, opened)]
 

@@ -1,4 +1,4 @@
-"""Reads one image as upright 8-bit RGB."""
+"""Reads one image as upright 8-bit RGB; or bands or sound, as 8-bit channels."""
 
 import contextlib
 import functools
@@ -8,15 +8,15 @@ import struct
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 from unittest import mock
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from PIL.PngImagePlugin import PngImageFile
 
-from tf_ssl.data.decoders import deep
+from tf_ssl.data.decoders import bands, deep, sound
 from tf_ssl.data.listing import Encoded
 from tf_ssl.data.spec import DRAFT_FACTOR, LIGHT_INK, MOST_PIXELS, InputSpec
 
@@ -46,7 +46,7 @@ class UnreadableImage(Exception):
 
 
 class Picture(NamedTuple):
-    pixels: np.ndarray  # uint8 [H, W, 3]
+    pixels: np.ndarray  # uint8 [H, W, C]
     extent: deep.Extent | None  # of the file's own values, if they have more than 8 bits
 
 
@@ -71,12 +71,53 @@ def read_image(source: Encoded, spec: InputSpec | None = None) -> Picture:
     """Decodes an image for the cache; or at its own size, if `spec` has none."""
     spec = spec or InputSpec()
     height, width = spec.decoded_shape
+    if spec.is_sound:
+        from tf_ssl.data.decoders import spectrogram
+
+        return Picture(spectrogram.to_pixels(read_sound(source), spec), None)
+    if spec.file_channels:
+        with _unreadable_on_failure():
+            pixels = bands.to_pixels(read_bands(source), spec)
+        size, box = (
+            _shorter_side(pixels.shape[1::-1], height)
+            if spec.is_cropped
+            else ((width, height), None)
+        )
+        return Picture(bands.resized(pixels, size, box), None)
     with _upright(source, height and max(height, width), spec) as (image, extent):
         if height and spec.is_cropped:
-            image = _with_shorter_side(image, height)
+            size, box = _shorter_side(image.size, height)
+            image = image.resize(size, Image.Resampling.BICUBIC, box)
         elif height:
             image = image.resize((width, height), Image.Resampling.BICUBIC)
         return Picture(np.asarray(image), extent)
+
+
+def read_bands(source: Encoded) -> np.ndarray:
+    """Returns all that an image holds as float32 [H, W, C], with NaN for no data."""
+    with _unreadable_on_failure():
+        if isinstance(source, np.ndarray):
+            return bands.from_array(source)
+        if not isinstance(source, Image.Image):
+            with _as_file(source) as file:
+                if (values := bands.read(file)) is not None:
+                    return values
+    with _opened(source) as image:
+        if isinstance(image, deep.DeepImage):
+            return image.read()[0].astype(np.float32)
+        image = ImageOps.exif_transpose(image)
+        return np.atleast_3d(
+            np.asarray(image if image.mode in ("L", "RGBA") else image.convert("RGB"), np.float32)
+        )
+
+
+def read_sound(source: Encoded) -> np.ndarray:
+    """Returns a mono waveform at `SAMPLE_RATE`. An array is taken to be one already."""
+    with _unreadable_on_failure():
+        if not isinstance(source, Path | bytes):
+            return sound.checked(np.asarray(source))
+        with _as_file(source) as file:
+            return sound.read(file)
 
 
 def read_whole(source: Encoded, size: tuple[int, int] | None, spec: InputSpec) -> np.ndarray:
@@ -150,7 +191,7 @@ def _upright(
 @contextlib.contextmanager
 def _opened(source: Encoded, refuse_bands: bool = False) -> Iterator[Image.Image | deep.DeepImage]:
     """Reads the header. Any failure, then or in the block, becomes `UnreadableImage`."""
-    try:
+    with _unreadable_on_failure():
         if isinstance(source, np.ndarray):
             yield Image.fromarray(source)
             return
@@ -166,6 +207,12 @@ def _opened(source: Encoded, refuse_bands: bool = False) -> Iterator[Image.Image
                 # Pillow's own limit would refuse a phone's 200 megapixels.
                 turn.enter_context(mock.patch.object(Image, "MAX_IMAGE_PIXELS", MOST_PIXELS))
             yield image
+
+
+@contextlib.contextmanager
+def _unreadable_on_failure() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # decoders raise all kinds on damaged files
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise UnreadableImage(reason) from error
@@ -242,14 +289,15 @@ def _to_rgb(image: Image.Image, always_on_white: bool) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _with_shorter_side(image: Image.Image, side: int) -> Image.Image:
-    """Scales about the centre, so that the middle square of the result is that of `image`."""
-    short = min(image.size)
+def _shorter_side(
+    size: Any, side: int
+) -> tuple[tuple[int, int], tuple[float, float, float, float]]:
+    """Returns a size, and the box to resize to it so that the middle square stays the same."""
+    short = min(size)
     width, height = (
-        side + 2 * int(side * (min(length / short, LONGEST_ASPECT) - 1) / 2)
-        for length in image.size
+        side + 2 * int(side * (min(length / short, LONGEST_ASPECT) - 1) / 2) for length in size
     )
-    left = max(image.width - width * short / side, 0) / 2
-    top = max(image.height - height * short / side, 0) / 2
-    box = (left, top, image.width - left, image.height - top)
-    return image.resize((width, height), Image.Resampling.BICUBIC, box)
+    left, top = (
+        max(old - new * short / side, 0) / 2 for old, new in zip(size, (width, height), strict=True)
+    )
+    return (width, height), (left, top, size[0] - left, size[1] - top)

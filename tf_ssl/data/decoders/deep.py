@@ -10,14 +10,18 @@ from PIL import Image
 
 from tf_ssl.data.spec import FULL_RANGES, Range, Ranges
 
-_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_ONLY_RGB = "and only gray and RGB images are supported"
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_ONLY_RGB = "among gray or RGB images"
 USUAL_WHITES = {
     "integer_range": [2**bits - 1 for bits in (8, 10, 12, 14, 16)],
     "float_range": [1, 255],
 }
 KINDS = tuple(USUAL_WHITES)
 _VALUES_PER_BAND = 2**21  # large images are converted in bands of rows, to spare memory
+
+
+class MoreBands(ValueError):
+    """Reading the file as a photo would leave out some of its data."""
 
 
 class DeepImage(NamedTuple):
@@ -39,7 +43,7 @@ def open_tiff(file: BinaryIO, refuse_bands: bool) -> DeepImage | None:
 
     With `refuse_bands`, a TIFF of any depth is refused if that would leave out some of its data.
     """
-    if file.read(4) not in _TIFF_SIGNATURES:
+    if file.read(4) not in TIFF_SIGNATURES:
         return None
     file.seek(0)
     tiff, kinds = tifffile.TiffFile(file), tifffile.PHOTOMETRIC
@@ -51,9 +55,9 @@ def open_tiff(file: BinaryIO, refuse_bands: bool) -> DeepImage | None:
         return None
     has_alpha = page.extrasamples in ((1,), (2,))
     if channels not in (colours + has_alpha, 3):
-        raise ValueError(f"{channels} channels or bands, {_ONLY_RGB}")
+        raise MoreBands(f"{channels} channels or bands, {_ONLY_RGB}")
     if refuse_bands and is_gray and page.bitspersample > 1 and (count := _planes(tiff)) > 1:
-        raise ValueError(f"a stack of {count} channels or slices as pages, {_ONLY_RGB}")
+        raise MoreBands(f"a stack of {count} channels or slices as pages, {_ONLY_RGB}")
     if not (is_deep or (is_gray and channels == 3)):  # Pillow cannot read three gray bands
         return None
 
@@ -83,7 +87,7 @@ def check_is_alpha(band: np.ndarray) -> None:
     """Writers tag any fourth band as alpha. Real alpha is mostly opaque, where it is not clear."""
     opaque = 1 if band.dtype.kind == "f" else np.iinfo(band.dtype).max
     if 4 * np.count_nonzero(band == opaque) < np.count_nonzero(band):
-        raise ValueError(f"a further band that is no transparency, such as infrared, {_ONLY_RGB}")
+        raise MoreBands(f"a further band that is no transparency, such as infrared, {_ONLY_RGB}")
 
 
 def read_png(file: BinaryIO) -> np.ndarray:
@@ -107,7 +111,7 @@ def to_eight_bits(
         values[..., : channels - has_alpha],
         "float_range" if is_float else "integer_range",
     )
-    extent = Extent(int(is_float), *_extent(colour, no_data))
+    extent = Extent(int(is_float), *extent_of(colour, no_data))
     eight_bits = np.empty(values.shape, np.uint8)
     for rows, band in _bands(colour, no_data):
         black_and_white = getattr(ranges, kind) or FULL_RANGES[kind]
@@ -130,7 +134,7 @@ def fitting_range(kind: str, low: float, high: float) -> Range:
     return float(low), float(high if high > low else low + 1)
 
 
-def _extent(values: np.ndarray, no_data: float | None) -> tuple[float, float, float]:
+def extent_of(values: np.ndarray, no_data: float | None) -> tuple[float, float, float]:
     """Returns the lowest, median and highest value, without hot pixels and marks for no data."""
 
     def extremes(low: float, high: float, opened: bool = False) -> tuple[float, float]:

@@ -11,11 +11,17 @@ _ORIENTATION_TAG = 0x0112
 
 
 def framed(images: tf.Tensor, spec: InputSpec) -> tf.Tensor:
-    """Brings [B, H, W, 3] of any size to the model's input, as float32."""
+    """Brings RGB images, or raw bands, of any size to the model's input, as float32."""
+    if spec.file_channels:
+        black, white = tf.unstack(tf.constant(spec.channel_ranges), axis=1)
+        shares = (tf.gather(images, spec.channel_indices, axis=-1) - black) / (white - black)
+        images = tf.round(
+            255 * tf.clip_by_value(tf.where(tf.math.is_nan(shares), 0.0, shares), 0, 1)
+        )
     if spec.decoded_side or not spec.is_cropped:  # a pretrained network notices the last level
         images = _as_decoded(images, spec.decoded_shape, spec.is_cropped)
     pixels = centre(images, spec.shape[:2], spec.centre_crop) if spec.is_cropped else images
-    return pixels if spec.channels == 3 else tf.image.rgb_to_grayscale(pixels)
+    return tf.image.rgb_to_grayscale(pixels) if spec.channel_count < images.shape[-1] else pixels
 
 
 def centre(images: tf.Tensor, shape: tuple[int, ...], share: float = 1.0) -> tf.Tensor:
@@ -26,7 +32,9 @@ def centre(images: tf.Tensor, shape: tuple[int, ...], share: float = 1.0) -> tf.
     size, wanted = tf.cast(tf.shape(images)[1:3], tf.float32), tf.constant(shape, tf.float32)
     scale = tf.reduce_max(wanted / size) / share
     shift = (wanted - scale * size) / 2
-    return tf.ensure_shape(_resized(images, shape, [scale, scale], shift), (None, *shape, 3))
+    return tf.ensure_shape(
+        _resized(images, shape, [scale, scale], shift), (None, *shape, images.shape[-1])
+    )
 
 
 def whole(images: tf.Tensor, longer_side: int) -> tf.Tensor:
@@ -44,7 +52,7 @@ def _as_decoded(images: tf.Tensor, shape: tuple[int, int], is_cropped: bool) -> 
     shift = (shape - scale * size) / 2
     across = _resized(images, [tf.shape(images)[1], shape[1]], [1.0, scale[1]], [0.0, shift[1]])
     down = _resized(_nearest(across), shape, [scale[0], 1.0], [shift[0], 0.0])
-    return tf.ensure_shape(_nearest(down), (None, *shape, 3))
+    return tf.ensure_shape(_nearest(down), (None, *shape, images.shape[-1]))
 
 
 def _resized(images: tf.Tensor, size: Any, scale: Any, shift: Any) -> tf.Tensor:

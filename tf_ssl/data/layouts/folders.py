@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import names_text
-from tf_ssl.data.decoders.decoding import has_image_suffix
+from tf_ssl.data.decoders.kinds import kind_of
 from tf_ssl.data.layouts import files, layout
 from tf_ssl.data.listing import Split
 
@@ -39,7 +39,9 @@ def _unwrapped(root: Path, names: list[str]) -> tuple[Path, list[str]]:
     """Steps into the extra folders that an unpacked archive often has around everything."""
     while len(folders := _subfolders(names)) == 1 and not layout.is_split_name(folders[0]):
         inner = _below(names, folders[0])
-        if not _subfolders(inner) or any("/" not in n and has_image_suffix(n) for n in names):
+        if not _subfolders(inner) or any(
+            "/" not in n and kind_of(n) in ("photo", "sound") for n in names
+        ):
             break
         root, names = root / folders[0], inner
     if not names:

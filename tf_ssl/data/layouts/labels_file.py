@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import posixpath
 import re
 import urllib.parse
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ _LABEL_HEADINGS = (
     "target",
     "choice",
 )
+_SUBFOLDER = "subfolder"  # where an image lies below its split, from which its group follows
 _SPLIT_HEADINGS = ("split", "subset", "set", "partition")
 
 
@@ -37,7 +39,10 @@ def open_table(name: str, path: Path, options: str) -> Source:
         if not any(each.is_called(heading) for each in (paths, *columns)):
             listed = ", ".join(repr(each.heading) for each in (paths, *columns))
             raise UsageError(f"{path} has no column {heading!r}. It has {listed}.")
-    splits, columns = _splits(path, columns, named)
+    subfolders = next((each for each in columns if each.is_called(_SUBFOLDER)), None)
+    if _SUBFOLDER in named or not any(each.is_called(*_LABEL_HEADINGS) for each in columns):
+        subfolders = None  # it holds the labels
+    splits, columns = _splits(path, [each for each in columns if each is not subfolders], named)
     splits = splits or [""] * len(lines)
     labels, note = label_cells.cleaned(
         _labels(path, columns, named) or [[]] * len(lines), path, missing and missing[1]
@@ -45,8 +50,9 @@ def open_table(name: str, path: Path, options: str) -> Source:
 
     labels_of, split_of = collections.defaultdict[str, set[str]](set), dict[str, str]()
     listed_as, skipped = dict[str, str](), []
+    found = finder.choose(paths.cells, splits)
     for line, listed, file, own, split in zip(
-        lines, paths.cells, finder.choose(paths.cells, splits), labels, splits, strict=True
+        lines, paths.cells, found, labels, splits, strict=True
     ):
         if not listed:
             skipped.append({"path": f"{path}, line {line}", "reason": "the row has no path"})
@@ -61,6 +67,8 @@ def open_table(name: str, path: Path, options: str) -> Source:
             raise UsageError(f"{path} lists {listed} in two splits. Keep it in one.")
 
     homes = _homes(path, {file: own for file, own in labels_of.items() if file not in split_of})
+    for file, folder in zip(found, subfolders.cells if subfolders else (), strict=False):
+        homes[file] = homes.get(file, ("train",))[0], posixpath.join(folder, Path(file).name)
     members = collections.defaultdict(list)
     for file in sorted(labels_of):
         members[split_of.get(file) or homes.get(file, ("train",))[0]].append(file)

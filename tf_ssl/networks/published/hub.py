@@ -1,5 +1,6 @@
 """Reads networks in the formats of timm and of transformers."""
 
+import functools
 import json
 import math
 import re
@@ -13,7 +14,7 @@ import safetensors.numpy
 
 from tf_ssl.core.errors import UsageError, first_line
 from tf_ssl.networks import catalog
-from tf_ssl.networks.published import vit
+from tf_ssl.networks.published import vit, whisper
 from tf_ssl.networks.published.mobilenet import mobilenet
 from tf_ssl.networks.resnet import resnet
 
@@ -33,6 +34,16 @@ _ASSUMED_OF_TRANSFORMERS = {"hidden_act": "gelu", "global_pool": "token"}
 _PARTS = ("weight", "bias", "running_mean", "running_var")
 # From the names of transformers to those of timm.
 _RENAMED = {
+    r"^model\.encoder\.layers": "blocks",  # this and the next nine are Whisper's
+    r"^model\.encoder\.layer_norm": "norm",
+    r"^model\.encoder\.": "",
+    r"self_attn_layer_norm": "norm1",
+    r"final_layer_norm": "norm2",
+    r"self_attn\.q_proj": "attn.query",
+    r"self_attn\.k_proj": "attn.key",
+    r"self_attn\.v_proj": "attn.value",
+    r"self_attn\.out_proj": "attn.proj",
+    r"(?<=\d)\.fc": ".mlp.fc",
     r"^(resnet|vit|dinov2|dinov2_with_registers)\.": "",
     r"embedder\.embedder\.convolution": "conv1",
     r"embedder\.embedder\.normalization": "bn1",
@@ -65,7 +76,7 @@ def load(name: str) -> keras.Model:
         tensors = {
             _as_in_timm(key): each for key, each in safetensors.numpy.load_file(path).items()
         }
-        builders = dict.fromkeys(_RESNETS, _resnet) | {_MOBILENET: _mobilenet}
+        builders = dict.fromkeys(_RESNETS, _resnet) | {_MOBILENET: _mobilenet, "whisper": _whisper}
         return builders.get(config["architecture"], _transformer)(config, tensors)
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
         raise UsageError(f"{path} holds no {config['architecture']}: {error}.") from error
@@ -75,6 +86,8 @@ def read_config(name: str) -> Config:
     """Returns the model's config, with its `architecture`, `mean`, `std`, `side` and `patch`."""
     config = _read_json(name, "config.json")
     kind = config.get("model_type")
+    if kind == "whisper" and config.get("num_mel_bins") == whisper.BANDS:
+        return config | {"architecture": kind, "side": whisper.BANDS, "patch": 2}
     if kind == "resnet":
         own = tuple(config.get("depths", ())), config.get("layer_type") == "bottleneck"
         designs = {each: catalog.architecture(each) for each in _RESNETS}
@@ -150,18 +163,38 @@ def _transformer(config: Config, tensors: Tensors) -> keras.Model:
         antialias=bool(timm) or config["architecture"] == "dinov2_with_registers",
     )
 
-    def pair(name: str) -> list[np.ndarray]:
-        return [tensors[f"{name}.weight"].T, tensors[f"{name}.bias"]]
-
     grid = positions[1:].reshape(design.grid, design.grid, width)
     weights = {
         "patches": [kernel.transpose(2, 3, 1, 0), tensors["patch_embed.proj.bias"]],
         "positions": [np.pad(grid, [(vit.MARGIN,) * 2] * 2 + [(0, 0)], "edge")],
         "learned_tokens": [np.concatenate([tensors["cls_token"][0] + positions[:1], registers])],
-        "tokens": pair("norm"),
+        "tokens": _pair(tensors, "norm"),
     }
+    model = vit.vit(design, (config["mean"], config["std"]))
+    return _with_blocks(model, weights, design, tensors)
+
+
+def _whisper(config: Config, tensors: Tensors) -> keras.Model:
+    width, hidden = config["d_model"], config["encoder_ffn_dim"]
+    depth, heads = config["encoder_layers"], config["encoder_attention_heads"]
+    design = vit.Architecture(2, width, depth, heads, hidden, config["max_source_positions"], 1e-5)
+    weights = {name: _pair(tensors, name) for name in ("conv1", "conv2")}
+    weights |= {"positions": [tensors["embed_positions.weight"]], "tokens": _pair(tensors, "norm")}
+    no_bias = {f"blocks.{i}.attn.key.bias": np.zeros(width) for i in range(depth)}
+    return _with_blocks(whisper.whisper(design), weights, design, {**no_bias, **tensors})
+
+
+def _pair(tensors: Tensors, name: str) -> list[np.ndarray]:
+    return [tensors[f"{name}.weight"].T, tensors[f"{name}.bias"]]
+
+
+def _with_blocks(
+    model: keras.Model, weights: dict[str, list[Any]], design: vit.Architecture, tensors: Tensors
+) -> keras.Model:
+    """Gives `model` these `weights`, and those of its blocks."""
+    pair = functools.partial(_pair, tensors)
     for ours, theirs in ((f"block{i}_", f"blocks.{i}.") for i in range(design.depth)):
-        if timm:
+        if f"{theirs}attn.qkv.weight" in tensors:
             thirds: Any = zip(*(np.split(x, 3, -1) for x in pair(f"{theirs}attn.qkv")), strict=True)
         else:
             thirds = (pair(f"{theirs}attn.{part}") for part in ("query", "key", "value"))
@@ -172,7 +205,6 @@ def _transformer(config: Config, tensors: Tensors) -> keras.Model:
         weights |= {ours + name: pair(theirs + other) for name, other in names.items()}
         for number in (1, 2) if design.has_layer_scale else ():
             weights[f"{ours}scale{number}"] = [tensors[f"{theirs}layer_scale{number}.lambda1"]]
-    model = vit.vit(design, (config["mean"], config["std"]))
     for name, values in weights.items():
         for variable, value in zip(model.get_layer(name).weights, values, strict=True):
             variable.assign(value.reshape(variable.shape).astype(np.float32))

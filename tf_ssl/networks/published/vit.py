@@ -61,10 +61,10 @@ def with_patch_mean(encoder: keras.Model) -> keras.Model:
     return keras.Model(encoder.input, layers.Concatenate()(both), name=encoder.name)
 
 
-def found_in(model: keras.Model) -> keras.Model | None:
-    """Returns a transformer of `vit` that lies at any depth of `model`."""
+def found_in(model: keras.Model, layer: str = "learned_tokens") -> keras.Model | None:
+    """Returns the model that has this `layer`, at any depth: by default, one of `vit`."""
     inner = (each for each in all_layers(model) if isinstance(each, keras.Model))
-    return next((m for m in inner if "learned_tokens" in {x.name for x in m.layers}), None)
+    return next((m for m in inner if layer in {x.name for x in m.layers}), None)
 
 
 def patch_map(encoder: keras.Model) -> keras.Model:
@@ -86,7 +86,7 @@ def patch_map(encoder: keras.Model) -> keras.Model:
 
 def blocks_above(encoder: keras.Model) -> list[int]:
     """Counts, for each of `encoder.weights`, the blocks that follow its own. Others have none."""
-    above, transformer = dict[int, int](), found_in(encoder)
+    above, transformer = dict[int, int](), found_in(encoder, "tokens")
     names = [re.match(r"block(\d+)", x.name) for x in transformer.layers] if transformer else []
     depth = max((int(name[1]) + 1 for name in names if name), default=0)
     for layer, name in zip(transformer.layers if transformer else [], names, strict=True):

@@ -1,137 +1,268 @@
-"""The default of `auto`: pretrained networks as they are, and a head that learns from the pool."""
+"""The default of `auto`: pretrained networks as they are, and a head that learns from the pool.
+
+Each call with other labels, another pool or more time is a new round, which adds a classifier.
+"""
 
 import functools
 import shlex
 import shutil
-import time
 from operator import or_
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import keras
 import numpy as np
 
+from tf_ssl.analysis.familiarity import Familiar
 from tf_ssl.core.budget import Budget
-from tf_ssl.core.errors import UsageError, full_disk_explained
+from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import log, report_left_out, report_skipped
 from tf_ssl.core.settings import as_flags
-from tf_ssl.data import sources, splits
+from tf_ssl.data import cache, sources, splits
 from tf_ssl.data.dataset import Dataset
+from tf_ssl.data.decoders import kinds
 from tf_ssl.data.groups import Groups
 from tf_ssl.data.leaks import TrainedOn
-from tf_ssl.data.listing import Source, Split
+from tf_ssl.data.listing import Source, Split, digest
 from tf_ssl.data.sampling import rank_in_class
 from tf_ssl.data.spec import ReadingSettings
 from tf_ssl.evaluation import calibration, metrics
-from tf_ssl.evaluation.logistic import Head
 from tf_ssl.methods.table import FROZEN
-from tf_ssl.networks import catalog, pretrained
-from tf_ssl.report import pictures, reporting, wording
+from tf_ssl.networks.published.whisper import BANDS
+from tf_ssl.report import pictures, reporting
 from tf_ssl.runs import directory, manifest, models, request
-from tf_ssl.runs.config import RunConfig, config_of
+from tf_ssl.runs.config import FrozenConfig, config_of
 from tf_ssl.runs.finished import StoredClassifier
 from tf_ssl.serving.metadata import Metadata
-from tf_ssl.serving.predictor import Predictor
 from tf_ssl.tasks.imbalance import is_skewed
 from tf_ssl.training.devices import Devices
-from tf_ssl.workflows.auto import heads
-from tf_ssl.workflows.auto.embedding import Embedder
-from tf_ssl.workflows.candidates import with_head
+from tf_ssl.workflows.auto import estimate, heads, labelling, networks
+from tf_ssl.workflows.auto.embedding import Embedded, Embedder, Pool
+from tf_ssl.workflows.auto.estimate import Labels
+from tf_ssl.workflows.auto.networks import Network
+from tf_ssl.workflows.auto.settings import AutoConfig
 
 _SIDES = 192, 256  # on a CPU, and on a GPU
-_MOST_PER_MINUTE = 4000, 100_000  # labelled images that are decoded; more could never be embedded
-_MOST_SCORED = 1000
-# Fitting, saving and exporting take about this many times as long as building the networks.
-_TO_FINISH = 5.0
+_MOST_PER_MINUTE = 1000, 50_000  # labelled images that are decoded; more could never be embedded
+_MOST_SCORED, _SAMPLE = 1000, 64
+# Fitting, and then exporting, take about this many times as long as building the networks.
+_TO_FIT, _TO_EXPORT = 1.0, 3.5
+_FOR_BYOL = 0.5  # share of the time, on sound
+_EARLY = "early"  # the protocol of the classifier that stands in while the pool is embedded
 
 
-class _Embedded(NamedTuple):
-    parts: list[Dataset]  # labelled images to train on; the first part is cross-validated
-    features: np.ndarray  # of those, and then of the pool
-    test: Dataset  # may be empty
-    test_features: np.ndarray
-    groups: Groups
+class Round:
+    """Making one reads the labels, and writes nothing."""
+
+    def __init__(
+        self, asked: request.Request, call: AutoConfig, labeled: Source, devices: Devices
+    ) -> None:
+        self.asked, self.call, self.run_dir, self._source = asked, call, asked.run_dir, labeled
+        own = {"method": FROZEN, "run_dir": asked.run_dir, "precision": devices.fastest_precision}
+        config: FrozenConfig = asked.config
+        if not asked.stored:
+            kind = kinds.settings_for(labeled, call.channels)
+            size = {"image_size": BANDS} if kind.get("seconds") else {}
+            config = config_of(
+                {"image_size": _SIDES[devices.on_gpu]} | asked.given | own | kind | size
+            )
+        config = config.replace(data=call.data, labeled=call.labeled, minutes=call.minutes)
+        most = round(_MOST_PER_MINUTE[devices.on_gpu] * max(call.minutes, 2))
+        fewer, train = _with_fewer(labeled, most, config.seed), labeled.splits["train"]
+        self.data = sources.read(fewer, config.input, ReadingSettings.pick(config))
+        if any(train.class_names) and not self.data.class_names and call.labeled:
+            raise UsageError(f"{self.data.name} has readable images of one class or none.")
+        self.config = config.replace(**self.data.spec.as_dict())
+        self.has_more_labels = fewer.splits["train"].size < sum(map(bool, train.class_names))
+        if call.labeled:
+            self.pool = sources.open_source(call.data).splits["train"]
+        else:
+            is_unlabeled = [not (name and self.data.class_names) for name in train.class_names]
+            self.pool = train.part(np.flatnonzero(is_unlabeled))
+        self.earlier = directory.read_summary(self.run_dir) or {}
+        held = [each.identity for each in self.data.splits.values()]
+        rest = self.data.class_names, list(self.pool.names), call.minutes, call.to_label
+        self.inputs = f"{digest(b''.join(held) + ascii(rest).encode()):016x}"
 
     @property
-    def labels(self) -> np.ndarray:
-        return np.concatenate([part.labels for part in self.parts])
+    def is_done(self) -> bool:
+        return self.earlier.get("inputs") == self.inputs
 
+    def stored_network(self) -> Network:
+        return Network(self.config, lambda: models.load(self.run_dir / directory.ENCODER))
 
-class _Fitted(NamedTuple):
-    name: str  # of the way that was kept
-    head: Head
-    calibration: calibration.Calibration
-    metric: str
-    scored: Dataset  # may be empty
-    logits: dict[str, np.ndarray]  # of those images, by each way
+    def run(self, budget: Budget) -> Network:
+        """Returns the run's network, which may be loaded already."""
+        if is_new := not (self.config.features_key and self.earlier):
+            options, seconds = networks.published(self.config)
+            self._write_config(options[0].config)
+            if self.config.is_sound and self.data.class_names:
+                options.append(networks.from_scratch(self.config, _FOR_BYOL * budget.left))
+        else:
+            options, seconds = [self.stored_network()], self.earlier["seconds_to_build"]
+        budget = budget.reserving(seconds * (_TO_FIT + _TO_EXPORT * (self.call.format != "none")))
+        log.info(f"Encoder:   {options[0].config.encoder}\nRun:       {self.run_dir}")
+        embedder, labels, probes = self._embed_labels(options, budget)
+        self.summary = {name: self.earlier.get(name) for name in ("megabytes", "milliseconds")}
+        self.summary |= {"seconds_to_build": seconds, "weights_of_step": 0}
+        self.config = (network := embedder.network).config
+        if is_new:
+            self._start_run(network)
+        earlier = self._earlier_labels()
+        if labels and is_new and self.pool.size >= _SAMPLE:
+            no_pool = Pool(labels.train.only(np.zeros(len(labels.train), bool)))
+            self._keep(labels, no_pool, earlier, probes, embedder, _EARLY)
+            log.info(f"A first classifier is ready in {self.run_dir}. The pool will improve it.")
 
+        cache.forget_deleted(sources.path_of(self.config.data), self.config, ())
+        test = labels.test.parts[0] if labels else self.data.splits["train"][:0]
+        groups = Groups(labels.groups.rule if labels else "none", self.data.class_names, (), True)
+        pool = embedder.pool(self.pool, test, groups, budget)
+        report_skipped([each for each in embedder.skipped if each not in self.data.skipped])
+        if labels:
+            is_unlabeled = ~np.isin(pool.images.digests, labels.train.digests)
+            pool = pool._replace(images=pool.images.only(is_unlabeled))
+        self._keep(labels, pool, earlier, probes, embedder, "auto")
+        for name in ("classifiers", "evaluations", "pictures"):
+            for path in self.run_dir.glob(f"{name}/{_EARLY}-*"):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        reporting.write(self.run_dir, self.summary)
+        return network
 
-def fit(
-    asked: request.Request, given: dict[str, Any], labeled: Source, devices: Devices, budget: Budget
-) -> Predictor:
-    """Writes a run with the networks as its encoder. `given` holds the settings of `auto`."""
-    name = f"{catalog.DINOV2} and {catalog.RESNET50}"
-    own = {"method": FROZEN, "encoder": name, "run_dir": asked.run_dir}
-    config = config_of({"image_size": _SIDES[devices.on_gpu], **asked.given, **own})
-    log.info(f"Encoder:   {name} at {config.image_size} pixels\nRun:       {asked.run_dir}")
-    began = time.process_time()  # which leaves out the wait for a download
-    encoder, kinds = pretrained.dinov2_with_resnet(config.image_size)
-    embedder = Embedder(encoder, config)
-    budget = budget.reserving(_TO_FINISH * (time.process_time() - began))
+    def _embed_labels(
+        self, options: list[Network], budget: Budget
+    ) -> tuple[Embedder, Labels | None, dict[str, float]]:
+        """Keeps the first network, unless another's probe is clearly better. Gives the scores."""
+        if not self.data.class_names:
+            return Embedder(options[0]), None, {}
+        sets, held, groups = _trained_and_scored(self.data, self.config)
+        embedder = Embedder(options[0])
+        embedder.is_cut_short = self.has_more_labels
+        train = embedder.labeled(sets, budget.reserving(budget.left * (1 - 0.75 / len(options))))
+        folds = heads.folds_of(train.parts[0], groups, self.config.seed)
+        is_balanced = is_skewed(np.bincount(self.data.splits["train"].labels))
+        labels = Labels(train, train, folds, self.data.class_names, groups, is_balanced)
+        scores = {}
+        if len(options) > 1 and folds:
+            by_name, truth = {x.config.encoder: x for x in options[::-1]}, train.labels
+            features = {k: np.vstack([*map(x.features, train.parts)]) for k, x in by_name.items()}
+            logits = {
+                name: heads.probed(features[name], each.config.kinds, truth, folds)
+                for name, each in by_name.items()
+            }
+            truth = truth[heads.scored_in(folds)]
+            scores = {k: metrics.METRICS[labels.metric](x, truth) for k, x in logits.items()}
+            embedder.network = by_name[name := heads.chosen(logits, truth, labels.metric)]
+            train = Embedded(train.parts, features[name])
+        a_third = budget.reserving(2 / 3 * budget.left)
+        test = embedder.scored(held.sample(_MOST_SCORED, self.config.seed), a_third)
+        return embedder, labels._replace(train=train, test=test), scores
 
-    data = read_labels(asked, config, labeled, devices)
-    config, pool = config.replace(**data.spec.as_dict()), labeled.splits["train"]
-    is_unlabeled = np.array([not each for each in pool.class_names])
-    embedder.is_cut_short = bool(data.splits["train"].store.split.size < sum(~is_unlabeled))
-    if "labeled" in given:
-        pool = sources.open_source(config.data).splits["train"]
-    else:
-        pool = pool.part(np.flatnonzero(is_unlabeled))
-    found = _embed(data, pool, embedder, config, budget)
-    report_skipped(skipped := [each for each in embedder.skipped if each not in data.skipped])
-    counts = len(found.labels), len(found.features) - len(found.labels)
-    log.info("Fitting to {:,} labelled and {:,} unlabelled images.".format(*counts))
-    fitted = _fit_heads(found, kinds, data, config.seed)
+    def _start_run(self, network: Network) -> None:
+        for name in ("classifiers", "evaluations", "pictures"):  # of a call that died
+            shutil.rmtree(self.run_dir / name, ignore_errors=True)
+        models.save(network.model, self.run_dir / directory.ENCODER)
+        self.summary["megabytes"] = models.megabytes(network.model)
+        self.summary["milliseconds"] = network.batched.milliseconds()
 
-    source, calibrated = sources.lasting_name(data.name), {"accuracy": fitted.calibration}
-    description = f"auto's classifier ({fitted.name})"
-    about = Metadata(description, data.class_names, "accuracy", calibrated, source)
-    classifier = with_head(encoder, list(fitted.head), data.class_names)
-    record = functools.reduce(or_, (TrainedOn.of(part, found.groups) for part in found.parts))
-    with full_disk_explained(run_dir := asked.run_dir):
-        _start_run(asked, config, data, encoder)
-        stored = StoredClassifier(run_dir, about, config.input, is_default=True)
-        kept = models.add_classifier(classifier, stored, record, "auto")
-        summary = {
-            "images_trained_on": counts[0],
-            "unlabelled_images": counts[1],
-            "classifier": kept,
-            "verdict": _record_scores(run_dir, kept, about, found, fitted, embedder.is_cut_short),
-            "weights_of_step": 0,
-            "skipped": [*data.skipped, *skipped],
-            "command": shlex.join(["python", "-m", "tf_ssl.auto", *as_flags(given)]),
+    def _write_config(self, config: FrozenConfig) -> None:
+        settings, requested = map(request.absolute, (config.as_dict(), self.asked.given))
+        directory.write_config(self.run_dir, settings, requested, self.data.class_names)
+
+    def _earlier_labels(self) -> np.ndarray:
+        folder = self.run_dir / "classifiers" / str(self.earlier.get("classifier"))
+        return manifest.read_trained_on(folder / directory.TRAINED_ON).digests
+
+    def _keep(
+        self,
+        labels: Labels | None,
+        pool: Pool,
+        earlier: np.ndarray,
+        probes: dict[str, float],
+        embedder: Embedder,
+        protocol: str,
+    ) -> None:
+        """Leaves a finished run. Only a whole round records its `inputs`."""
+        run_dir, summary, is_whole = self.run_dir, self.summary, protocol != _EARLY
+        given = {name: getattr(self.call, name) for name in sorted(self.call.given - {"run_dir"})}
+        summary |= {
+            "images_trained_on": len(labels.train) if labels else 0,
+            "unlabelled_images": len(pool.images),
+            "has_up": pool.has_up,
+            "skipped": list({x["path"]: x for x in self.data.skipped + embedder.skipped}.values()),
+            "command": _command(request.absolute(given)),
+            "inputs": self.inputs if is_whole else None,
+            "verdict": "The images have no labels yet, so there is no classifier.",
+            "classifier": None,
         }
-        reporting.write(run_dir, summary)
+        self._write_config(self.config)
+        head = None
+        if labels:
+            counts = len(labels.train), len(pool.images)
+            log.info("Fitting to {:,} labelled and {:,} unlabelled images.".format(*counts))
+            proposed = labelling.proposed_in(run_dir)
+            fitted = estimate.fit(labels, pool, self.config.kinds, earlier, proposed)
+            self._add_classifier(labels, pool, fitted, probes, protocol, embedder.is_cut_short)
+            head = fitted.head
+        if is_whole:
+            again = request.absolute(given | {"labeled": None})
+            again |= {"labeled": labelling.TABLE, "run_dir": run_dir.absolute()}
+            summary["proposed"] = labelling.write_page(
+                run_dir, self._source, pool.images, head, self.call, _command(again)
+            )
+        else:
+            reporting.write(run_dir, summary)
         directory.finish(run_dir, summary)
-    about = about._replace(data="")  # to check the export on real images would take too long
-    return Predictor(lambda: classifier.inference_model(about), config.input, about)
+
+    def _add_classifier(
+        self,
+        labels: Labels,
+        pool: Pool,
+        fitted: estimate.Fitted,
+        probes: dict[str, float],
+        protocol: str,
+        is_cut_short: bool,
+    ) -> None:
+        names, source = labels.class_names, sources.lasting_name(self.data.name)
+        description = f"auto's classifier, by {fitted.name}"
+        about = Metadata(description, names, "accuracy", {"accuracy": fitted.calibration}, source)
+        record = functools.reduce(or_, (TrainedOn.of(x, labels.groups) for x in labels.train.parts))
+        familiar = Familiar.fit(np.concatenate([labels.train.features, pool.images.features]))
+        stored = StoredClassifier(self.run_dir, about, self.config.input, is_default=True)
+        kept = models.add_classifier(fitted.head, stored, record, protocol, familiar)
+        verdict = "With one image of each class and no test/, no accuracy can be estimated."
+        self.summary |= {"classifier": kept, "verdict": verdict}
+        if not (scored := fitted.scored):
+            return
+        result = estimate.result(labels, fitted, probes)
+        result |= {"classifier": kept, "data": source}
+        note = "The time ran out before every image was used. Run it again with more `minutes`."
+        result["notes"] += [note] * is_cut_short
+        self.summary["verdict"] = result["verdict"]
+        logits = fitted.logits[fitted.name] / about.temperature
+        shown = pictures.errors(
+            scored, scored.labels, calibration.probabilities(logits, False), names
+        )
+        if labels.folds:
+            first = labels.train.parts[0]
+            features = labels.train.features[: len(first)]
+            suspects = heads.suspects(first, features, self.config.kinds, labels.folds)
+            shown |= pictures.suspects(*suspects[:3], names)
+        with directory.adding_evaluation(self.run_dir, protocol, result) as name:
+            reporting.keep_pictures(self.run_dir, name, shown)
 
 
-def read_labels(
-    asked: request.Request, config: RunConfig, source: Source, devices: Devices
-) -> sources.Decoded:
-    """Decodes the labelled images, and refuses them if the run exists and has others."""
-    most = round(_MOST_PER_MINUTE[devices.on_gpu] * max(config.minutes or 0, 1))
-    data = sources.read(
-        _with_fewer(source, most, config.seed), config.input, ReadingSettings.pick(config)
-    )
-    manifest.check_images({"data": data}, asked)
-    return data
+def _command(settings: dict[str, Any]) -> str:
+    return shlex.join(["python", "-m", "tf_ssl.auto", *as_flags(settings)])
 
 
 def _with_fewer(source: Source, most: int, seed: int) -> Source:
-    """Keeps the labelled images, and at most `most` of a split, in their classes' proportions."""
-    kept = {}
+    """Keeps the labelled images, and at most `most` of a split, in their classes' proportions.
+
+    Of a source without classes it keeps a sample, from which any ranges are fitted.
+    """
+    if len(set((train := source.splits["train"]).class_names) - {None}) < 2:
+        rows = np.random.default_rng(seed).permutation(train.size)[:_SAMPLE]
+        return source._replace(splits={"train": train.part(rows)})
+    kept: dict[str, Split] = {}
     for name, split in source.splits.items():
         rows = np.flatnonzero([*map(bool, split.class_names)])
         if len(rows) > most:
@@ -142,88 +273,17 @@ def _with_fewer(source: Source, most: int, seed: int) -> Source:
     return source._replace(splits=kept)
 
 
-def _embed(
-    data: sources.Decoded, pool: Split, embedder: Embedder, config: RunConfig, budget: Budget
-) -> _Embedded:
+def _trained_and_scored(
+    data: sources.Decoded, config: FrozenConfig
+) -> tuple[list[Dataset], Dataset, Groups]:
     """Every label is trained on, but those of test/; or of val/, if there is no test/."""
-    if not data.class_names:
-        raise UsageError(f"{data.name} has readable images of one class or none.")
-    groups, labeled = Groups(config.group_by, data.class_names), [data.splits["train"]]
-    held = labeled[0][:0]
-    if any(images.labeled() for name, images in data.splits.items() if name != "train"):
-        own = splits.partition(data, splits.SHARE_OF_FEW_LABELS, config.seed, groups)
-        if own.only_copies:
-            raise UsageError(f"Every held-out image of {data.name} is a copy of a training image.")
-        report_left_out(len(own.copies), own.related, data.unknown_classes)
-        groups, held = own.groups, own.test or own.validation
-        labeled += filter(None, [own.test and splits.apart_from(own.validation, held, groups)])
-
-    a_quarter = budget.reserving(0.75 * budget.left)
-    test = embedder.scored(held.sample(_MOST_SCORED, config.seed), a_quarter)
-    parts, features = zip(*(embedder.labeled(each, budget) for each in labeled), strict=True)
-    lenient = Groups(groups.rule, data.class_names, lenient=True)
-    pooled = embedder.pool(pool, [*parts], held, lenient, budget)
-    return _Embedded([*parts], np.concatenate([*features, pooled]), *test, groups)
-
-
-def _fit_heads(found: _Embedded, kinds: Any, data: sources.Decoded, seed: int) -> _Fitted:
-    """Cross-validation chooses and calibrates. It also gives the score, if there is no test."""
-    labels, features = found.labels, found.features
-    is_balanced = is_skewed(np.bincount(data.splits["train"].labels))
-    metric = "mean_per_class" if is_balanced else "top1"
-    ways = heads.ways_to_fit(features, kinds, labels, len(data.class_names), is_balanced)
-    folds, nothing = heads.folds_of(found.parts[0], found.groups, seed), np.zeros(len(labels), bool)
-    scored = found.parts[0][np.array([i for f in folds for i in np.flatnonzero(f.scored)], int)]
-    name, calibrated, logits = list(ways)[-1], calibration.Calibration(), {}
-    if scored:
-        logits = {
-            k: heads.out_of_fold(fit, folds, features, len(labels)) for k, fit in ways.items()
-        }
-        name = heads.chosen(logits, scored.labels, metric)
-        calibrated = calibration.fit(logits[name], scored.labels)
-    whole = {k: ways[k](nothing) for k in (ways if found.test else [name])}
-    if found.test:
-        logits = {k: head(found.test_features) for k, head in whole.items()}
-    return _Fitted(name, whole[name], calibrated, metric, found.test or scored, logits)
-
-
-def _record_scores(
-    run_dir: Path, kept: Any, about: Metadata, found: _Embedded, fitted: _Fitted, is_cut_short: bool
-) -> str:
-    """Keeps them as an evaluation of the run, and returns the verdict."""
-    if not (scored := fitted.scored):
-        return "With one image of each class and no test/, no accuracy can be estimated."
-    logits, count = fitted.logits[fitted.name], len(found.labels)
-    result = metrics.summary(fitted.metric, logits, scored.labels, about.class_names)
-    metric = wording.METRIC_NAMES[fitted.metric].lower().removesuffix(" accuracy")
-    how = "on held-out" if found.test else f"by cross-validation on {len(scored):,} labelled"
-    note = "The time ran out before every image was used. A new run with more `minutes` uses more."
-    result |= {
-        "protocol": "auto",
-        "verdict": f"Expected {metric} accuracy on images like these: "
-        f"{wording.with_interval(result)}, measured {how} images. Kept: {fitted.name}.",
-        "winner": fitted.name,
-        "candidates": heads.comparison(fitted.logits, scored.labels, fitted.metric, count),
-        "notes": [note] * is_cut_short,
-    }
-    result |= {"labels": count, "classifier": kept, "data": about.data, "skipped": []}
-    probabilities = calibration.probabilities(logits / about.temperature, is_multi_label=False)
-    with directory.adding_evaluation(run_dir, "auto", result) as name:
-        shown = pictures.errors(scored, scored.labels, probabilities, about.class_names)
-        reporting.keep_pictures(run_dir, name, shown)
-    return result["verdict"]
-
-
-def _start_run(
-    asked: request.Request, config: RunConfig, data: sources.Decoded, encoder: keras.Model
-) -> None:
-    run_dir, requested = Path(config.run_dir), request.absolute(asked.given)
-    for name in (
-        "classifiers",
-        "evaluations",
-        "pictures",
-    ):  # of a call that died while it wrote them
-        shutil.rmtree(run_dir / name, ignore_errors=True)
-    directory.write_config(run_dir, request.absolute(config.as_dict()), requested, data.class_names)
-    manifest.write_images({"data": data}, data.splits["train"].rows, run_dir)
-    models.save(encoder, run_dir / directory.ENCODER)
+    groups, train = Groups(config.group_by, data.class_names), data.splits["train"]
+    if not any(images.labeled() for name, images in data.splits.items() if name != "train"):
+        return [train], train[:0], groups
+    own = splits.partition(data, splits.SHARE_OF_FEW_LABELS, config.seed, groups)
+    if own.only_copies:
+        raise UsageError(f"Every held-out image of {data.name} is a copy of a training image.")
+    report_left_out(len(own.copies), own.related, data.unknown_classes)
+    held = own.test or own.validation
+    more = filter(None, [own.test and splits.apart_from(own.validation, held, own.groups)])
+    return [train, *more], held, own.groups

@@ -1,106 +1,124 @@
-"""The settings of `auto`, and its two ways: frozen networks, or pretraining and a comparison."""
+"""The stages of `auto`: frozen networks, or pretraining and a comparison; a student; the export."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tf_ssl.core import storage
 from tf_ssl.core.budget import Budget
-from tf_ssl.core.errors import UsageError
+from tf_ssl.core.errors import UsageError, full_disk_explained
 from tf_ssl.core.messages import log
-from tf_ssl.core.outputs import Output, OverwriteSettings
-from tf_ssl.core.settings import Config, setting, setting_of
+from tf_ssl.core.outputs import Output
 from tf_ssl.data import sources, splits
+from tf_ssl.data.decoders import kinds
 from tf_ssl.data.listing import LABEL_SEPARATOR, Source
 from tf_ssl.data.spec import CacheSettings, InputSpec
 from tf_ssl.methods.table import FROZEN
 from tf_ssl.networks import catalog
 from tf_ssl.report import outcome
 from tf_ssl.runs import directory, request
-from tf_ssl.runs.config import DataSettings
 from tf_ssl.runs.finished import Run
 from tf_ssl.runs.request import Request
 from tf_ssl.serving import metadata
 from tf_ssl.training import cluster
-from tf_ssl.workflows import evaluate, train, use
+from tf_ssl.workflows import distill, evaluate, train, use
+from tf_ssl.workflows.auto.settings import AutoConfig
 from tf_ssl.workflows.protocol_settings import EvaluateConfig
 
 if TYPE_CHECKING:
     from tf_ssl.training.devices import Devices
 
-Fitted = tuple[str, str, Any]  # the classifier's name, the finding, and any `Predictor` at hand
+# The classifier's name, the finding, and what gives the run's encoder if that may be at hand.
+Fitted = tuple[str | None, str, Callable[[], Any] | None]
 
 _SHARE_FOR_PRETRAINING = 0.45
 _MINUTES_FOR_EXPORT = 0.25
-
-
-class AutoConfig(CacheSettings, OverwriteSettings, Config):
-    """Images, labels and time."""
-
-    data: str = setting(
-        "Your images, with labels or without: a folder, a table or tfds:NAME.", required=True
-    )
-    labeled: str | None = setting(
-        "The labelled ones: class subfolders, or a table. By default, those in `data`."
-    )
-    minutes: float = setting("The time for all of it.", 15.0, low=0.01)
-    encoder: str = setting(
-        "Continue pretraining this network with BYOL, and compare classifiers on it. By default, "
-        "DINOv2 and a ResNet-50 are used as they are."
-    )
-    image_size: int | None = setting(
-        "Side of the input. On a CPU the default is 192, or at most 128 with an `encoder`.",
-        low=4,
-        high=4096,
-    )
-    format: str = setting("Of the export.", "saved_model", choices=metadata.SUFFIXES)
-    run_dir: str = setting_of(DataSettings, "run_dir")
-    framing: str = setting_of(InputSpec, "framing")
-    group_by: str = setting_of(DataSettings, "group_by")
-    seed: int = setting_of(DataSettings, "seed")
+_NOT_OF_THE_RUN = {"format", "overwrite", "max_mb", "to_label"}
 
 
 class Outcome(NamedTuple):
-    run_dir: Path
-    classifier: str
+    run_dir: Path  # of the model to use: the student's, if there is one
+    classifier: str | None  # None if the images have no labels yet
     finding: str  # the comparison and the verdict, in words
-    exported: str  # what was, in words
+    written: str  # the export, the report and the labelling page, in words
 
 
 def auto(config: AutoConfig, budget: Budget) -> Outcome:
-    labeled = config.labeled or config.data
-    metadata.format_of("", config.format)
+    if config.format != "none":
+        metadata.format_of("", config.format)
+    given = {name: getattr(config, name) for name in config.given - _NOT_OF_THE_RUN}
+    minutes = config.minutes / (2 if config.max_mb else 1)
+    given["minutes"] = round(_SHARE_FOR_PRETRAINING * minutes, 4)
+    given["held_out"] = splits.SHARE_OF_FEW_LABELS
+    stored = directory.read_config(run_dir := request.run_dir_of(given))
+    if is_round := bool(stored and stored["method"] == FROZEN):  # for which these may change
+        given = {k: v for k, v in given.items() if k not in ("minutes", "labeled", "data")}
+        config = config.replace(labeled=config.labeled or (stored or {}).get("labeled"))
+    asked, labeled = request.make(given | {"run_dir": run_dir}), config.labeled or config.data
     source, devices = cluster.open_and_start(
         lambda: sources.open_source(labeled), [config.data, labeled]
     )
-    if len(set(source.splits["train"].class_names) - {None}) < 2:
+    is_multi_label = any(
+        LABEL_SEPARATOR in (n or "") for s in source.splits.values() for n in s.class_names
+    )
+    if is_round and is_multi_label:
+        raise UsageError(f"{labeled} has several labels an image. Choose a new `run_dir` for it.")
+    is_frozen = is_round or not (stored or config.encoder or is_multi_label)
+    has_classes = len(set(source.splits["train"].class_names) - {None}) > 1
+    first, fitted = budget.of_minutes(minutes), None
+    if is_frozen and (has_classes or not config.labeled):
+        fitted = _on_frozen_networks(config, asked, source, devices, first)
+    if not (fitted or has_classes):
         raise UsageError(
             f"{labeled} has one class or none. Give `labeled` a folder with a subfolder for each "
             "class, or a CSV file of paths and labels."
         )
-
-    given = {name: getattr(config, name) for name in config.given - {"format", "overwrite"}}
-    given["minutes"] = round(_SHARE_FOR_PRETRAINING * config.minutes, 4)
-    given["held_out"] = splits.SHARE_OF_FEW_LABELS
-    asked, budget = request.make(given), budget.of_minutes(config.minutes)
-    is_multi_label = any(
-        LABEL_SEPARATOR in (n or "") for s in source.splits.values() for n in s.class_names
+    name, finding, encoder = fitted or _by_pretraining(
+        config.replace(minutes=minutes), asked, source, devices, first
     )
-    fitted = None
-    if asked.config.method == FROZEN or not (asked.stored or config.encoder or is_multi_label):
-        fitted = _on_frozen_networks(config, asked, source, devices, budget)
-    name, finding, model = fitted or _by_pretraining(config, asked, source, devices, budget)
+    done = Outcome(run_dir, name, finding, "")
+    if name and config.max_mb:
+        done, encoder = _within_size(done, config, budget.of_minutes(config.minutes)), None
+    lines = [_export(done, run_dir, config, encoder), f"Report: {run_dir / 'report.html'}"]
+    if (page := run_dir / "label.html").exists():
+        lines.append(f"To label the images that would help most, open {page}")
+    return done._replace(written="\n".join(filter(None, lines)))
 
-    output = asked.run_dir / f"export{metadata.SUFFIXES[config.format]}"
+
+def _export(done: Outcome, folder: Path, config: AutoConfig, encoder: Any) -> str:
+    if not done.classifier or config.format == "none":
+        stale = [f"{each} holds an earlier classifier." for each in folder.glob("export*")]
+        return " ".join(stale)
+    output = folder / f"export{metadata.SUFFIXES[config.format]}"
     try:
         Output(output, config.overwrite, is_folder=config.format == "saved_model")
     except UsageError:
-        exported = f"{output} stays as it is. Give `overwrite` to export the winner again."
-    else:
-        log.info("Exporting.")
-        model = model or use.load(Run.open(asked.run_dir), _choice(config, name))
-        checked = model.export(output, config.format, overwrite=config.overwrite)
-        exported = f"Wrote {model.metadata.description} to {output}\n{checked}"
-    return Outcome(asked.run_dir, name, finding, exported)
+        return f"{output} stays as it is. Give `overwrite` to export the winner again."
+    log.info("Exporting.")
+    model = use.load(Run.open(done.run_dir), _choice(config, done.classifier), encoder=encoder)
+    if encoder:  # to check so large a model on real images would take too long
+        model.metadata = model.metadata._replace(data="")
+    checked = model.export(output, config.format, overwrite=config.overwrite)
+    return f"Wrote {model.metadata.description} to {output}\n{checked}"
+
+
+def _within_size(done: Outcome, config: AutoConfig, budget: Budget) -> Outcome:
+    """Distils the classifier, unless it is small enough. The same call resumes that too."""
+    from tf_ssl.report import reporting
+    from tf_ssl.runs import models
+
+    run, student = Run.open(done.run_dir), done.run_dir / f"student-{done.classifier}"
+    size = run.summary.get("megabytes") or models.megabytes(
+        use.load(run, _choice(config, done.classifier)).network
+    )
+    if size <= (config.max_mb or 0):
+        return done
+    values = {"teacher": done.run_dir, "run_dir": student, "max_mb": config.max_mb}
+    if not directory.read_config(student):
+        values["minutes"] = round(max(budget.left / 60 - _MINUTES_FOR_EXPORT, 0.01), 2)
+    finding = distill.distill(values | CacheSettings.pick(config).as_dict(), Budget())[1]
+    reporting.write(run.path, run.summary)  # which shows the student's table
+    return Outcome(student, "own", f"{done.finding}\n{finding}", "")
 
 
 def _on_frozen_networks(
@@ -108,28 +126,22 @@ def _on_frozen_networks(
 ) -> Fitted | None:
     """Returns None if the networks cannot be had."""
     from tf_ssl.networks.published.hub import Unavailable
-    from tf_ssl.workflows.auto import frozen
+    from tf_ssl.workflows.auto.frozen import Round
 
-    model = None
-    if directory.read_summary(asked.run_dir):
-        frozen.read_labels(asked, asked.config, source, devices)
-        log.info(f"{asked.run_dir} is already finished.")
-    else:
-        directory.check_writable(asked.run_dir)
-        given = {name: getattr(config, name) for name in sorted(config.given - {"run_dir"})}
+    directory.check_writable(asked.run_dir)
+    with storage.claimed(asked.run_dir), full_disk_explained(asked.run_dir):
+        if (this := Round(asked, config, source, devices)).is_done:
+            log.info(f"{asked.run_dir} is already finished.")
         try:
-            with storage.claimed(asked.run_dir):
-                model = frozen.fit(asked, request.absolute(given), source, devices, budget)
+            network = this.stored_network() if this.is_done else this.run(budget)
         except Unavailable as error:
-            if asked.stored:
+            if asked.stored or not this.data.class_names:
                 raise
-            log.warning(
-                f"DINOv2 and ResNet-50 cannot be had, so a smaller network is tried. {error}"
-            )
+            log.warning(f"The usual networks cannot be had, so a smaller one is tried. {error}")
             return None
-    run = Run.open(asked.run_dir)
-    name = run.summary["classifier"]
-    return name, outcome.verdict_on(run, run.classifier(name)), model
+    name = (run := Run.open(asked.run_dir)).summary["classifier"]
+    finding = outcome.verdict_on(run, name and run.classifier(name))
+    return name, finding, lambda: network.model
 
 
 def _by_pretraining(
@@ -137,7 +149,9 @@ def _by_pretraining(
 ) -> Fitted:
     given, labeled = asked.given, config.labeled or config.data
     if not asked.stored:
-        given = _published_start(config, sources.typical_side(source), devices.on_gpu) | given
+        spec = InputSpec.pick(kinds.settings_for(source, config.channels))
+        side = sources.typical_side(source, spec=spec)
+        given = _published_start(config, side, devices.on_gpu) | given
     run_dir, summary = train.train(given | {"run_dir": str(asked.run_dir)}, budget)
     log.info(f"Pretraining: {summary['verdict']}.")
     if (result := _own_comparison(run := Run.open(run_dir), labeled, source)) is None:
@@ -149,7 +163,7 @@ def _by_pretraining(
     return result["classifier"], outcome.describe_evaluation(result), None
 
 
-def _choice(config: AutoConfig, classifier: str) -> use.LoadConfig:
+def _choice(config: AutoConfig, classifier: str | None) -> use.LoadConfig:
     return use.LoadConfig.of(CacheSettings.pick(config).as_dict() | {"classifier": classifier})
 
 

@@ -1,0 +1,1 @@
+"""A run in which a small student imitates a teacher."""
