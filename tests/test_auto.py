@@ -1,6 +1,7 @@
 """`auto` on frozen networks, with tiny ones in place of the hub's; and label propagation."""
 
 import csv
+import itertools
 import json
 import shlex
 import shutil
@@ -10,12 +11,14 @@ import keras
 import numpy as np
 import pytest
 from helpers import CLASSES, browser_page, decoded, evaluated, write_colours, write_images
+from jinja2.utils import htmlsafe_json_dumps
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import tf_ssl
 from tf_ssl import audit, auto, train
 from tf_ssl.analysis.propagation import FeatureSpace, can_tell_apart
+from tf_ssl.data import class_splits, sources
 from tf_ssl.data.groups import Groups
 from tf_ssl.data.spec import CacheSettings
 from tf_ssl.evaluation.feature_cache import FeatureCache
@@ -176,6 +179,8 @@ def test_a_classifier_is_there_before_the_pool_and_a_stopped_run_goes_on(colours
 def test_a_round_with_more_labels_loads_no_network_and_shows_its_gain(colours, monkeypatch):
     shutil.copytree(colours / "train", "photos")
     write_colours(Path("labelled"), 4, 20)
+    Path("labelled/0 notes").mkdir()
+    Path("labelled/0 notes/about.txt").write_text("no image, so no class")
     settings = {"run_dir": "run", "image_size": 16, "format": "none"}
     first = tf_ssl.fit("photos", "labelled", **settings).predict("photos").probabilities
     for name in CLASSES:
@@ -185,6 +190,9 @@ def test_a_round_with_more_labels_loads_no_network_and_shows_its_gain(colours, m
         second = tf_ssl.fit("photos", "labelled", minutes=3, **settings)
         answers = second.predict("photos")
     assert "The 3 new labels take the score from" in second.verdict
+    assert (
+        f'"classes": {htmlsafe_json_dumps(sorted(CLASSES))}' in Path("run/label.html").read_text()
+    )
     earlier = tf_ssl.load("run", classifier=min(Path("run/classifiers").iterdir()).name)
     np.testing.assert_array_equal(earlier.predict("photos").probabilities, first)
     pixels = [np.asarray(Image.open(path).resize((16, 16))) for path in answers.paths[:9]]
@@ -220,7 +228,7 @@ def test_a_bare_folder_is_labelled_by_keyboard_and_then_gives_a_classifier(colou
         assert page.inner_text("#count") == f"{count} of {count} labelled"
         with page.expect_download() as download:
             page.keyboard.press("Control+s")
-        download.value.save_as("labels.csv")
+        download.value.save_as(download.value.suggested_filename)
         assert auto.main(shlex.split(page.inner_text("pre"))[3:]) == 0
         return json.loads(Path("run/summary.json").read_text())["images_trained_on"]
 
@@ -246,5 +254,18 @@ def test_a_table_keeps_the_groups_of_its_subfolder_column(tmp_path):
         for i, (file, folder) in enumerate(zip(files, ["a/p1", "b/p1", "p2", ""], strict=True))
     ]
     Path("labels.csv").write_text("\n".join(["path,label,subfolder", *rows]))
-    images = decoded("labels.csv").splits["train"]
-    assert [*Groups("auto", ["a", "b"]).names(images)] == ["p1", "p1", "p2", None]
+    source = sources.open_source("labels.csv")
+    for each in (source, class_splits.pooled(source, {"train": "ab"})):
+        images = decoded(each).splits["train"]
+        assert [*Groups("auto", ["a", "b"]).names(images)] == ["p1", "p1", "p2", None]
+
+
+def test_a_round_after_labels_of_one_group_states_no_gain(colours):
+    write_colours(Path("first"), 2, 20)
+    for name in CLASSES:
+        shutil.copytree(f"first/{name}", f"labelled/{name}/patient0")
+    settings = {"run_dir": "run", "image_size": 16, "format": "none"}
+    tf_ssl.fit(colours, "labelled", **settings)
+    for number, name in itertools.product((1, 2, 3), CLASSES):
+        write_images(Path(f"labelled/{name}/patient{number}"), 2, 8, number + 9 * len(name))
+    assert "new labels" not in tf_ssl.fit(colours, "labelled", **settings).verdict

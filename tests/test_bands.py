@@ -11,6 +11,7 @@ import tifffile
 from helpers import pixels, tiny_encoder, write_images
 
 import tf_ssl
+from tf_ssl import embed
 from tf_ssl.augment import transforms
 from tf_ssl.data import sources
 from tf_ssl.data.decoders import kinds
@@ -32,6 +33,7 @@ FORMS = {
     "pages.tif": lambda path, x: [
         tifffile.imwrite(path, each, append=True) for each in x.transpose(2, 0, 1)
     ],
+    "unnamed.tif": lambda path, x: tifffile.imwrite(path, x, **GRAY),
     "last.npy": np.save,
     "first.npy": lambda path, x: np.save(path, x.transpose(2, 0, 1)),
 }
@@ -107,6 +109,17 @@ def test_odd_files_are_named_and_nothing_is_unpickled(tmp_path):
         read(tmp_path, channels=(6,))
 
 
+def test_scales_come_from_the_training_files_and_a_table_finds_arrays_by_their_ids(tmp_path):
+    for split, scale in {"test": 1, "train": 100}.items():
+        (tmp_path / split).mkdir()
+        for i, each in enumerate(pixels(4, 20, channels=5)):
+            np.save(tmp_path / split / f"{split}{i}.npy", each * np.float32(scale))
+    (tmp_path / "labels.csv").write_text("id,label\ntrain0,a\ntrain1,b\ntrain2,a\n")
+    for source, count in {tmp_path: 4, tmp_path / "labels.csv": 3}.items():
+        data = read(source)
+        assert (len(data.splits["train"]), data.spec.channel_ranges[0][1] > 20_000) == (count, True)
+
+
 def test_arrays_beside_photos_are_no_images(tmp_path):
     np.save(write_images(tmp_path, 3) / "features.npy", np.ones((9, 9)))
     assert len(read(tmp_path).splits["train"]) == 3
@@ -157,6 +170,8 @@ def test_a_faint_band_is_learned_and_the_export_takes_raw_values(tmp_path):
     served = tf.saved_model.load(tmp_path / "run" / "saved_model").signatures["serving_default"]
     expected = model.predict(raw).probabilities
     np.testing.assert_allclose(served(images=np.float32(raw))["probabilities"], expected, atol=0.01)
+    flags = [f"--run_dir={tmp_path}/run", f"--data={tmp_path}/new", f"--output={tmp_path}/e.npz"]
+    assert embed.main([*flags, f"--projector={tmp_path}/board"]) == 0
     assert "channels 1, 2, 3 as red" in (tmp_path / "run" / "report.html").read_text()
 
 

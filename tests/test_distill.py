@@ -105,7 +105,9 @@ def test_a_student_is_a_run_that_resumes_and_knows_what_its_teacher_learned(
         raise Crash
 
     flags = [f"--run_dir={teacher}", f"--output={tmp_path / 'small'}", tiny, "--steps=150"]
-    flags += ["--views=2", "--learning_rate=0.02", "--evaluations=1"]
+    pool = shutil.copytree(colours / "train", tmp_path / "pool")
+    shutil.copytree(colours / "test", pool / "copies")  # which the student must not learn from
+    flags += [f"--data={pool}", "--views=2", "--learning_rate=0.02", "--evaluations=1"]
     with monkeypatch.context() as patch:
         patch.setattr(StudentEvaluator, "details", crash)
         with pytest.raises(Crash):

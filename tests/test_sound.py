@@ -9,7 +9,7 @@ import pytest
 import soundfile
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
-from helpers import write_images
+from helpers import evaluated, pixels, write_images
 from scipy import signal
 
 import tf_ssl
@@ -68,6 +68,17 @@ def test_any_format_rate_and_channel_count_gives_the_same_sound(name, rate, chan
     sound = decoding.read_sound(tmp_path / name)
     assert abs(len(sound) - 16_000) < 900
     assert abs(np.abs(np.fft.rfft(sound, 16_000)).argmax() - 1000) <= 1
+
+
+def test_the_limit_is_in_seconds_at_any_rate(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(100, 101, 48_000), 48_000)
+    assert len(decoding.read_sound(tmp_path / "a.wav")) == 101 * 16_000
+
+
+@pytest.mark.parametrize("shape", [(8, 40), (32, 20)])
+def test_a_classifier_is_trained_on_the_whole_of_an_input_that_is_no_square(shape):
+    images = pixels(2, shape, channels=1)
+    np.testing.assert_allclose(tf_ssl.Augment(shape, flip=0, padding=0)(images), images, atol=0.01)
 
 
 def test_bad_recordings_and_stray_images_are_named(tmp_path):
@@ -146,4 +157,8 @@ def test_auto_sets_a_pretrained_network_against_byol_from_scratch(monkeypatch):
     )
     assert "BYOL from scratch" in model.verdict
     assert model.evaluate(write_tones(Path("new"), 10, 2))["score"] > 0.8
+    result = evaluated(
+        run_dir=["run"], data="pool", protocol="compare", minutes=0.01, per_class=[9]
+    )
+    assert any("SLA" in each["name"] for each in result["candidates"])
     assert "data:audio/wav" in Path("run/label.html").read_text()

@@ -22,6 +22,7 @@ from tf_ssl.evaluation.probes import nearest
 
 _MOST_DIRECTIONS, _NEIGHBOURS, _ROUNDS = 512, 10, 6
 _RIDGE, _LABEL_WEIGHT, _PROBE_C, _INVARIANCE = 1.0, 5.0, 30.0, 4.0
+_GUESS_WEIGHT, _SHARPNESS = 0.3, 5
 
 
 class FeatureSpace:
@@ -85,7 +86,7 @@ class FeatureSpace:
     def propagate(self, labels_n: np.ndarray, guesses_nc: np.ndarray, hidden_n: np.ndarray) -> Head:
         """Fits to labels and pseudo-labels. The `hidden_n` images take no part, like new ones.
 
-        The first pseudo-labels are the mean of the propagated labels and of `guesses_nc`, another
+        The first pseudo-labels are a mix of the propagated labels and of `guesses_nc`, another
         classifier's probabilities. The classes are not forced to be of equal size.
         """
         classes = guesses_nc.shape[1]
@@ -99,9 +100,10 @@ class FeatureSpace:
         graph_nn, known = by_degree @ links @ by_degree, labels_n != NO_LABEL
         truth_nc = (labels_n[:, None] == np.arange(classes)).astype(np.float32)
         scores_nc = _smoothed(truth_nc, graph_nn, 0.9)
-        scores_nc = normalize(scores_nc / (scores_nc.sum(axis=0) + 1e-12), "l1") + guesses_nc[shown]
+        scores_nc = normalize(scores_nc / (scores_nc.sum(axis=0) + 1e-12), "l1")
+        scores_nc += _GUESS_WEIGHT * guesses_nc[shown]
         for _ in range(_ROUNDS):
-            targets_nc = normalize(normalize(scores_nc, "l1") ** 2, "l1")
+            targets_nc = normalize(normalize(scores_nc, "l1") ** _SHARPNESS, "l1")
             targets_nc[known] = truth_nc[known]
             weights_n = np.where(known, _LABEL_WEIGHT, targets_nc.max(axis=1) ** 2)
             weighted_kn = points_nk.T * np.float32(weights_n)

@@ -99,8 +99,8 @@ def _geometry(strength: dict[str, Tensor], height: int, width: int) -> Tensor:
 
 
 def _gray(images: Tensor) -> Tensor:
-    if images.shape[-1] == 1:
-        return images
+    if images.shape[-1] != 3:
+        return ops.round(ops.mean(images, axis=-1, keepdims=True))
     return ops.round(ops.sum(images * ops.array([0.299, 0.587, 0.114]), axis=-1, keepdims=True))
 
 

@@ -21,13 +21,18 @@ class Box(NamedTuple):
 
 
 def random_box(
-    draws_b4: Tensor, height: Tensor, width: Tensor, min_area: float, max_ratio: float
+    draws_b4: Tensor,
+    height: Tensor,
+    width: Tensor,
+    min_area: float,
+    max_ratio: float,
+    aspect: float = 1,
 ) -> Box:
-    """Turns uniform draws into boxes of uniform area and log-uniform shape, cut to the image."""
+    """Turns uniform draws into boxes of uniform area and log-uniform shape around `aspect`."""
     height, width = ops.cast(height, "float32"), ops.cast(width, "float32")
     area_draw, ratio_draw, top_draw, left_draw = ops.unstack(draws_b4, num=4, axis=1)
     area = (min_area + (1 - min_area) * area_draw) * height * width
-    ratio = ops.exp(math.log(max_ratio) * (2 * ratio_draw - 1))
+    ratio = aspect * ops.exp(math.log(max_ratio) * (2 * ratio_draw - 1))
     box_height = ops.clip(ops.round(ops.sqrt(area / ratio)), 1.0, height)
     box_width = ops.clip(ops.round(ops.sqrt(area * ratio)), 1.0, width)
     top = ops.floor(top_draw * (height - box_height + 1))

@@ -113,7 +113,7 @@ def _check_fits(text: str, shape: Shape) -> None:
             "them so that height equals width, or use `transforms=rotation2`."
         )
     if channels != (0, 1, 2) and shape[2] == 1:
-        raise ValueError("Colour orders need RGB images. Use transforms='rotation' on gray ones.")
+        raise UsageError("Colour orders need RGB images. Use other `transforms` on one channel.")
 
 
 def _as_model(function: Callable[[Tensor], Tensor], shape: Shape) -> keras.Model:

@@ -56,7 +56,14 @@ class View(Augmentation):
 
         _, height, width, channels = ops.shape(images)
         x = ops.transpose(images, (0, 3, 1, 2)) / 255
-        box = spatial.random_box(box_draws, height, width, settings.crop_area, settings.crop_ratio)
+        box = spatial.random_box(
+            box_draws,
+            height,
+            width,
+            settings.crop_area,
+            settings.crop_ratio,
+            self.width / self.height,
+        )
         if settings.mix:
             x = color.mixed_in_power(x, settings.mix * amount_draws[:, 0])
         if settings.stretch > 1:

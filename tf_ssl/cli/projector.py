@@ -8,6 +8,7 @@ from PIL import Image
 
 from tf_ssl.cli import spreadsheet
 from tf_ssl.data import sources
+from tf_ssl.data.spec import drawn_channels
 
 _MOST_SHOWN, _TILE = 10_000, 48
 _CONFIG = f"""embeddings {{
@@ -27,7 +28,9 @@ def write(folder: Path, data: sources.Decoded, features: np.ndarray) -> None:
     for images in data.splits.values():
         for i in chosen[(start <= chosen) & (chosen < start + len(images))] - start:
             image, (row, column) = images[i : i + 1], divmod(len(lines) - 1, per_row)
-            tile = Image.fromarray(image.centres()[0]).resize((_TILE, _TILE))
+            tile = Image.fromarray(
+                image.centres()[0][..., drawn_channels(image.store.shape[2])]
+            ).resize((_TILE, _TILE))
             sprite.paste(tile, (column * _TILE, row * _TILE))
             labels = sources.labels_in(image.store.split.class_names[image.rows[0]])
             cells = (next(image.paths), " | ".join(sorted(labels)))

@@ -92,7 +92,7 @@ def pooled(source: Source, classes: Mapping[str, Collection]) -> Source:
 
         def home(i: int) -> tuple[str, str]:
             part, row = place(i)
-            return part.names[row], part.origin
+            return part.home(row) if part.home else (part.names[row], part.origin)
 
         places = map(place, range(len(rows)))
         return Split(

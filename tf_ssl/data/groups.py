@@ -8,7 +8,7 @@ import numpy as np
 
 from tf_ssl.core.errors import UsageError
 from tf_ssl.data.dataset import Dataset
-from tf_ssl.data.decoders.decoding import has_image_suffix
+from tf_ssl.data.decoders.kinds import has_known_suffix
 from tf_ssl.data.layouts import spelling, table
 from tf_ssl.data.spec import TABLE
 
@@ -114,7 +114,7 @@ def _by_pattern(text: str) -> Namer:
 
 def _by_column(path: Path, column: str) -> Namer:
     """Matches an image with the rows whose path ends most like its own."""
-    _, paths, columns = table.read(path, [has_image_suffix], [column])
+    _, paths, columns = table.read(path, [has_known_suffix], [column])
     named = [each for each in (paths, *columns) if each.is_called(column)]
     if not named:
         raise UsageError(f"{path} needs a header row with the column {column!r}.")

@@ -42,7 +42,7 @@ Images: TypeAlias = str | os.PathLike | Image.Image | np.ndarray | Iterable[Any]
 
 _GIVEN, _CHANNELS = "the list", ((), (1,), (3,), (4,))
 _SAMPLE_SIZE = 15
-_USUAL_BANDS = 32  # of a spectrogram for a new network
+USUAL_BANDS = 32  # of a spectrogram for a new network
 # A split is refused when both are exceeded.
 _MOST_FAILURES, _LARGEST_FAILING_SHARE = 5, 0.25
 
@@ -169,7 +169,7 @@ def typical_side(
     """Returns the median shorter, or `max`, side of a few training images. Refuses too few."""
     train, sides, failure = source.splits["train"], [], ""
     if spec and spec.is_sound:
-        return _USUAL_BANDS
+        return USUAL_BANDS
     for row in np.random.default_rng(0).permutation(train.size):
         try:
             file, has_bands = train.fetch(row), spec and spec.file_channels

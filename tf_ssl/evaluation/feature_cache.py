@@ -12,13 +12,14 @@ from tf_ssl.data.listing import digest
 from tf_ssl.data.spec import CacheSettings
 
 _SHARE_OF_THE_CACHE = 0.1
+_IN_MEMORY = 5e8  # bytes, which is more than a run of auto embeds
 
 
 class FeatureCache:
     """Runs `encode` on the images that it has not seen. `key` names the encoder and its weights.
 
     The file only grows, by whole records, until a new one takes its place at its limit. Images that
-    a program gave in memory leave nothing in it.
+    a program gave in memory leave nothing in it, and nor does the rest of a very long job.
     """
 
     def __init__(
@@ -26,6 +27,7 @@ class FeatureCache:
     ) -> None:
         self._encode, self._limit = encode, _SHARE_OF_THE_CACHE * settings.cache_gb * 1e9
         self._record = np.dtype([("digest", "<u8"), ("features", "<f4", (width,))])
+        self._added = 0
         self._known: dict[int, np.ndarray] = {}
         name = f"features-{digest(ascii((key, self._record, Path.home())).encode()):016x}"
         self._path = cache.folder(settings) / name if cache.is_usable(settings) else None
@@ -37,7 +39,8 @@ class FeatureCache:
         if new := images[np.array([each not in self._known for each in digests], bool)]:
             records = np.zeros(len(new), self._record)
             records["digest"], records["features"] = new.digests, self._encode(new)
-            if not new.store.split.origin:
+            self._added += records.nbytes
+            if not new.store.split.origin or self._added > max(self._limit / 2, _IN_MEMORY):
                 fresh = dict(zip(new.digests.tolist(), records["features"], strict=True))
                 return np.array([fresh.get(each, self._known.get(each)) for each in digests])
             self._learn(records)

@@ -51,8 +51,7 @@ function give(name) {
 
 function save() {
   // A name that a table's reader could take for several labels is written as a list of one.
-  const names = allClasses();
-  const isDivisible = (name) => /[|;,[({]/.test(name) || name.split(" ").some((word) => word !== name && names.includes(word));
+  const isDivisible = (name) => /[ |;,[({]/.test(name);
   const cell = (text) => `"${(/^[=+\-@\t\r]/.test(text) ? "'" : "") + text.replaceAll('"', '""')}"`;
   const rows = [...known, ...images.filter((image) => image.label)].map(({ path, label, split, subfolder }) =>
     [path, isDivisible(label) ? JSON.stringify([label]) : label, split, subfolder].map(cell).join(","));

@@ -25,6 +25,10 @@ def keep_pictures(run_dir: Path, name: str, arrays: Mapping[str, np.ndarray]) ->
 def write(run_dir: Path, summary: Mapping[str, Any]) -> None:
     config, evaluations = directory.read_config(run_dir) or {}, directory.read_evaluations(run_dir)
     lines, is_trained = [], "after" in summary
+    if summary.get("inputs") and all(
+        x["classifier"] != summary["classifier"] for x in evaluations.values() if "classifier" in x
+    ):
+        evaluations = {}  # this round of auto has no estimate, and earlier ones are not of it
     with storage.reading(log := run_dir / "metrics.jsonl"):
         if is_trained:
             first, *others = map(json.loads, log.read_bytes().splitlines())

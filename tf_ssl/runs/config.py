@@ -259,6 +259,10 @@ class FrozenConfig(ViewSettings, RunConfig):
     def feature_count(self) -> int:
         return sum(width for width, _ in self.kinds)
 
+    def cached_as(self, precision: str = "", view: str = "") -> tuple[int, str]:
+        """Returns the width and the key of the features in the cache."""
+        return self.feature_count, f"{self.features_key} {precision or self.precision}{view}"
+
 
 _CONFIGS: dict[str, type[RunConfig]] = {
     "pretraining": PretrainingConfig,

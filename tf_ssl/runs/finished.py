@@ -32,6 +32,10 @@ class StoredClassifier(NamedTuple):
     input: InputSpec
     is_default: bool
 
+    @property
+    def name(self) -> str:
+        return self.folder.name if self.folder.parent.name == "classifiers" else "own"
+
     @classmethod
     def read(cls, folder: Path) -> Self:
         stored = directory.read_json(folder / METADATA)

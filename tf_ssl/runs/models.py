@@ -40,7 +40,7 @@ _HEAD, _FAMILIAR = "head.npz", "familiar.npz"
 def encoder_of(run: Run) -> Predictor:
     predictor = _encoder(run.path, run.config.input)
     if isinstance(config := run.config, FrozenConfig) and config.features_key:
-        predictor.cached_as = config.feature_count, f"{config.features_key} float32"
+        predictor.cached_as = config.cached_as("float32")
     return predictor
 
 

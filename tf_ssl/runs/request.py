@@ -19,6 +19,7 @@ from tf_ssl.runs import directory
 from tf_ssl.runs.config import RUNTIME, SOURCES, DataSettings
 
 NAMES_IN_A_TRANSFER = {"method": "task", "run_dir": "output"}
+_MAY_MOVE = "group_by", "teacher"
 _FRAMING = ("framing", "decoded_side")
 _SET_BY_AN_ENCODER = ("encoder", "image_size", "image_width", "view_size", "normalization")
 
@@ -34,7 +35,7 @@ class Request(NamedTuple):
         if self.stored is None:
             return configs.config_of(with_encoder_file(self.given) | {"run_dir": self.run_dir})
         values = {name: value for name, value in self.stored.items() if name not in RUNTIME}
-        values |= {k: v for k, v in self.given.items() if k in (*RUNTIME, *SOURCES, "group_by")}
+        values |= {k: v for k, v in self.given.items() if k in (*RUNTIME, *SOURCES, *_MAY_MOVE)}
         if (start := self.run_dir / directory.START_ENCODER).exists():
             values["encoder"] = start
         return configs.config_of(values | {"run_dir": self.run_dir})
@@ -45,7 +46,7 @@ class Request(NamedTuple):
         refused = (
             f"{self.run_dir} holds a run, and {difference}. Undo that, or choose a new `run_dir`."
         )
-        if self.stored and self.stored["method"] not in METHODS:
+        if self.stored and self.stored["method"] not in METHODS.keys() - {"distill"}:
             return UsageError(refused)
         values = configs.without_overridden(earlier | self.given, typed=self.given)
         values = {name: value for name, value in values.items() if name not in _SET_BY_AN_ENCODER}
@@ -72,7 +73,7 @@ def make(given: Mapping[str, Any]) -> Request:
         f"{_text(name, value)} differs from its {_text(name, stored.get(name))}"
         for name, value in given.items()
         if value not in (stored.get(name), stored["requested"].get(name))
-        and name not in RUNTIME
+        and name not in (*RUNTIME, "teacher")  # which may move
         and not (name in SOURCES and stored.get(name))
         and not (name == "group_by" and _may_replace(value, stored[name]))
     ]

@@ -128,7 +128,7 @@ def pretraining(config: PretrainingConfig, on_gpu: bool, is_pretrained: bool) ->
     if (config.view_size or chosen["view_size"]) <= LARGEST_SIDE_WITHOUT_BLUR:
         chosen["blur"] = 0.0
     if config.is_sound:
-        chosen |= _for_kind(config) | {"view_size": size, "mix": 0.4, "stretch": 1.5}
+        chosen |= for_sound(config) | {"view_size": size, "mix": 0.4, "stretch": 1.5}
     return _with_optimizer(config.with_defaults(**chosen), _PRETRAINING_RATES)
 
 
@@ -139,7 +139,7 @@ def classification(config: C, is_pretrained: bool, warmup: float = 0.0) -> C:
         chosen |= WHOLE_IMAGE | {"padding": config.image_size // 8}
     if config.data == DIGITS:
         chosen["flip"] = 0.0
-    chosen |= _for_kind(config)
+    chosen |= for_sound(config)
     if not is_pretrained and isinstance(config, ClassificationConfig):
         # Smoothing would undo the margins and weights that favour rare classes.
         config = _with_muon(config, label_smoothing=0.2 * (config.balance == "none"))
@@ -152,7 +152,7 @@ def classification(config: C, is_pretrained: bool, warmup: float = 0.0) -> C:
 def distillation(config: C, is_pretrained: bool, has_up: bool) -> C:
     """The student sees a mild crop of the view that the teacher has answered."""
     chosen: dict[str, Any] = NO_COLOR_CHANGES | {"crop_area": 0.6, "padding": 0, "warmup": 0.05}
-    chosen |= {"turn": float(not has_up and config.height == config.width)} | _for_kind(config)
+    chosen |= {"turn": float(not has_up and config.height == config.width)} | for_sound(config)
     if config.data == DIGITS:
         chosen["flip"] = 0.0
     config = config if is_pretrained else _with_muon(config)
@@ -171,7 +171,7 @@ def length(config: RunConfig, steps_per_epoch: int, on_gpu: bool) -> tuple[int, 
     return steps, 1.75 if config.data == DIGITS else 8 * 60 if on_gpu else 20
 
 
-def _for_kind(config: RunConfig) -> dict[str, Any]:
+def for_sound(config: RunConfig) -> dict[str, Any]:
     """Sound is another sound when it is mirrored, cropped or turned."""
     return WHOLE_IMAGE | NO_COLOR_CHANGES | {"flip": 0.0, "turn": 0.0} if config.is_sound else {}
 

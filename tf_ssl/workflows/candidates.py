@@ -17,7 +17,7 @@ from tf_ssl.methods.classifier import Classifier
 from tf_ssl.networks import catalog, encoders
 from tf_ssl.runs.config import ClassificationConfig, RunConfig, config_of
 from tf_ssl.runs.finished import Run
-from tf_ssl.tasks import initial_encoder
+from tf_ssl.tasks import defaults, initial_encoder
 from tf_ssl.workflows.labels import LabeledSplits
 
 _USUAL_CROP_AREA = 0.5
@@ -49,7 +49,8 @@ class FrozenEncoder:
             view = WHOLE_IMAGE | {"padding": self.padding}
         view |= NO_COLOR_CHANGES | {"flip": float(np.mean(ViewSettings.pick(self._like).flip))}
         if self.spec.is_sound:
-            view |= WHOLE_IMAGE | {"padding": self.spec.image_size // 16}
+            view |= defaults.for_sound(self._like) | {"padding": self.spec.image_size // 16}
+            view |= {"transforms": "sound"}
         network = {"encoder": self.name, "normalization": self._like.normalization}
         return config_of(
             {"method": "supervised", **network, **self.spec.as_dict(), **view, **values}

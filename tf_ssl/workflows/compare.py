@@ -42,7 +42,7 @@ def compare(
             selection.add(family, PROBE, each, probe)
 
     ways = [way for way in [(SCRATCH, ""), (RUN, TUNED), (STOCK, TUNED)] if way[0] in encoders]
-    if not labels.is_multi_label and run.config.height == run.config.width:
+    if not labels.is_multi_label and (run.config.is_sound or run.config.height == run.config.width):
         ways.append((RUN if RUN in encoders else STOCK, WITH_SLA))
     budget, cut_short = budget.reserving(_SECONDS_TO_FINISH), []
     guess, overheads = min(probing.spent / 2, 20) + 3, list[float]()  # to start and score each
@@ -107,13 +107,15 @@ def _encoders(
         is_alike = spec.image_size == own.image_size and not own.image_width
         return FrozenEncoder(name, own.input if is_alike else spec, own)
 
-    encoders[SCRATCH] = FrozenEncoder(own.encoder, own.input, own)
-    if own.encoder_spec.weights:  # a large network learns little from a few labels: no fair start
+    weights = "published" if own.method == FROZEN else own.encoder_spec.weights
+    if not weights:
+        encoders[SCRATCH] = FrozenEncoder(own.encoder, own.input, own)
+    else:  # a large network learns little from a few labels: no fair start
         encoders[SCRATCH] = other(
             defaults.with_encoder(config_of({}), side, 0, on_gpu).encoder, None
         )
     stock, size = config.stock, config.stock_size
-    if "stock" not in config.given and own.encoder_spec.weights == "published":
+    if "stock" not in config.given and weights == "published":
         is_unchanged = run.summary["weights_of_step"] == 0 and size in (None, own.image_size)
         if is_unchanged or own.method == FROZEN:
             encoders[STOCK] = encoders.pop(RUN)

@@ -30,12 +30,11 @@ def distill(values: Mapping[str, Any], budget: Budget) -> tuple[Path, str]:
     """`teacher` is a run. Returns the student's run, and the result in words."""
     given = {name: value for name, value in values.items() if value is not None}
     teacher = Run.open(given["teacher"])
-    given |= {"method": "distill", "teacher": teacher.path.absolute()}
-    if not read_config(run_dir := run_dir_of(given)):
+    given |= {"method": "distill", "teacher": str(teacher.path.absolute())}
+    if teacher.classifiers():  # a later round or evaluation then gets a student of its own
+        given["classifier"] = teacher.classifier(given.get("classifier")).name
+    if not read_config(run_dir := run_dir_of({"data": teacher.config.data} | given)):
         given = {"data": teacher.config.data} | given
         given |= {"minutes": _USUAL_MINUTES} if given.keys().isdisjoint(LENGTHS) else {}
-        if teacher.classifiers():  # which a later round or evaluation must not change
-            folder = teacher.classifier(given.get("classifier")).folder
-            given["classifier"] = "own" if folder == teacher.path else folder.name
     summary = train(given | {"run_dir": run_dir}, budget)[1]
     return run_dir, outcome.describe(summary, run_dir)

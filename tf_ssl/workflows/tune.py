@@ -19,7 +19,14 @@ if TYPE_CHECKING:
 
 # The settings of a run that the trials take.
 OF_TRIALS = {"data", "labeled", "encoder", "image_size", "view_size", "batch_size", "group_by"}
-OF_TRIALS |= {"framing", "devices", "seed", *ViewSettings.fields(), *ReadingSettings.fields()}
+OF_TRIALS |= {
+    "framing",
+    "channels",
+    "devices",
+    "seed",
+    *ViewSettings.fields(),
+    *ReadingSettings.fields(),
+}
 
 
 class TuneSettings(OverwriteSettings):
@@ -63,7 +70,7 @@ def tune(values: Mapping[str, Any], budget: Budget) -> list[str]:
 
     with steps.failures_explained(output.path, task.devices, "Lower `batch_size`."):
         finding = study.search(task, settings, journal, budget)
-    kept = given.keys() & {"method", "group_by", "framing", *ViewSettings.fields()}
+    kept = given.keys() & {"method", "group_by", "framing", "channels", *ViewSettings.fields()}
     fixed = request.absolute({name: given[name] for name in sorted(kept)})
     fixed["split_seed"] = task.config.seed  # the same images are held out, and were never used
     lines = ["# Views found by tf_ssl.tune.", *(f"# {line}" for line in _describe(finding))]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tf_ssl.core.budget import Budget
@@ -155,16 +154,13 @@ def load(run: Run, config: LoadConfig, needs_classes: bool = False, encoder: Any
     else:
         model = models.classifier_of(stored, run, encoder) if stored else models.encoder_of(run)
         if not config.head:
-            model.distiller = functools.partial(_student, run, stored and stored.folder)
+            model.distiller = functools.partial(_student, run, stored and stored.name)
     model.reading, model.verdict = reading, "" if support else outcome.verdict_on(run, stored)
     return model
 
 
-def _student(run: Run, folder: Path | None, **settings: Any) -> Any:
-    own = {
-        "teacher": run.path,
-        "classifier": folder and ("own" if folder == run.path else folder.name),
-    }
+def _student(run: Run, classifier: str | None, **settings: Any) -> Any:
+    own = {"teacher": run.path, "classifier": classifier}
     return load(Run.open(distill.distill(own | settings, Budget())[0]), LoadConfig())
 
 

@@ -93,6 +93,8 @@ def _read_tiff(tiff: tifffile.TiffFile) -> np.ndarray:
     sizes = dict(zip(series.axes, series.shape, strict=True))
     if sizes.get("C", 1) * sizes.get("S", 1) > 1 and sizes.get("Z", 1) * sizes.get("T", 1) > 1:
         raise ValueError("channels at several depths or times; save one of them, or a projection")
+    if len(alike) == 1 and series.axes == "QYX":  # an array that was saved without naming its axes
+        return from_array(series.asarray(maxworkers=1))
     places = [1 + series.axes.index(axis) for axis in "YX"]
     stored = np.moveaxis(np.stack([each.asarray(maxworkers=1) for each in alike]), places, (0, 1))
     values = _checked(stored := stored.reshape(*stored.shape[:2], -1))

@@ -22,7 +22,7 @@ _SHORTEST, _LONGEST = 0.5, 4.0  # seconds of a window
 
 def settings_for(source: Source, channels: tuple[int, ...] | None = None) -> dict[str, Any]:
     """Returns the fields of an `InputSpec` for this kind of file. Photos need none."""
-    split = next(iter(source.splits.values()))
+    split = source.splits.get("train") or next(iter(source.splits.values()))
     kinds = collections.Counter(map(kind_of, split.names))
     kind = max(("photo", "array", "sound"), key=kinds.__getitem__)
     split = split.part(np.flatnonzero([kind_of(name) == kind for name in split.names]))
@@ -99,3 +99,7 @@ def _sampled(split: Split, count: int, measure: Callable[[Encoded], T], name: st
             failure = f" ({split.root}{split.names[row]}: {error})"
     if name and not done:
         raise UsageError(f"{name} has no readable training file{failure}.")
+
+
+def has_known_suffix(name: str) -> bool:
+    return bool(kind_of(name))

@@ -38,14 +38,14 @@ def read(file: BinaryIO) -> np.ndarray:
     mono = samples.mean(axis=1)
     if len(mono) and np.ptp(mono) < 0.01 * np.ptp(samples[:, 0]):  # the channels cancel out
         mono = samples[:, 0]
-    mono, common = checked(mono), math.gcd(rate, SAMPLE_RATE)
+    mono, common = checked(mono, rate), math.gcd(rate, SAMPLE_RATE)
     return np.float32(signal.resample_poly(mono, SAMPLE_RATE // common, rate // common))  # type: ignore[return-value]
 
 
-def checked(waveform: np.ndarray) -> np.ndarray:
+def checked(waveform: np.ndarray, rate: int = SAMPLE_RATE) -> np.ndarray:
     if waveform.ndim != 1 or waveform.dtype.kind != "f" or not np.isfinite(waveform).all():
         raise ValueError("no waveform of finite floats, [samples]")
-    if len(waveform) > LONGEST_SECONDS * SAMPLE_RATE:
+    if len(waveform) > LONGEST_SECONDS * rate:
         raise ValueError(f"longer than the limit of {LONGEST_SECONDS // 60} minutes")
     if not len(waveform) or np.ptp(waveform) < _SILENCE:
         raise ValueError(f"{'a silent' if len(waveform) else 'an empty'} recording")

@@ -41,7 +41,10 @@ def windows(levels: tf.Tensor, width: int) -> tf.Tensor:
 
 
 def to_pixels(waveform: np.ndarray, spec: InputSpec) -> np.ndarray:
-    return _traced(spec.height, spec.width)(waveform[None])[0].numpy().astype(np.uint8)[..., None]
+    with tf.device("CPU"):  # a GPU would round otherwise, and pixels identify a file
+        return (
+            _traced(spec.height, spec.width)(waveform[None])[0].numpy().astype(np.uint8)[..., None]
+        )
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tf_ssl.core.errors import UsageError
-from tf_ssl.data.decoders.decoding import has_image_suffix
+from tf_ssl.data.decoders.kinds import has_known_suffix
 from tf_ssl.data.layouts import files, label_cells, layout, spelling, table
 from tf_ssl.data.layouts.table import Column
 from tf_ssl.data.listing import Source, Split, label_set
@@ -192,7 +192,7 @@ class _Finder:
         for form in (cell, name.partition("?")[0], spelling.key(cell)):
             if matches := self._by_ending.matches(form):
                 return tuple(sorted(matches))
-        is_in_working_folder = has_image_suffix(cell) and files.is_file(cell)
+        is_in_working_folder = has_known_suffix(cell) and files.is_file(cell)
         return (self._from_the_table(cell),) * is_in_working_folder
 
     def _from_the_table(self, path: str) -> str:
@@ -202,7 +202,9 @@ class _Finder:
     @functools.cached_property
     def _by_ending(self) -> table.ByEnding:
         """For paths that were written on another system, or without the folder or extension."""
-        photos = layout.Listing.of(self._path.parent).photos
+        photos = (listing := layout.Listing.of(self._path.parent)).photos
+        if 2 * len(photos) < len(known := [*filter(has_known_suffix, listing.others)]):
+            photos = known  # which are mostly recordings or arrays, and no sidecars
         stems = [name.rpartition(".")[0] for name in photos]
         numbers = [re.sub(r"(^|/)0+(?=\d+$)", r"\1", stem) for stem in stems]  # Excel drops zeros
         return table.ByEnding(zip([*photos, *stems, *numbers], photos * 3, strict=True))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tf_ssl.core import storage
 from tf_ssl.core.errors import UsageError
-from tf_ssl.data.decoders.decoding import has_image_suffix
+from tf_ssl.data.decoders.kinds import has_known_suffix
 from tf_ssl.data.layouts import files
 
 STARTS_A_FORMULA = tuple("=+-@\t\r")
@@ -49,7 +49,7 @@ def read(path: Path, tests: Sequence[IsImage], headings: Iterable[str]) -> Table
 
     def merit(cells: Iterable[str], heading: str = "") -> tuple[int, ...]:
         found = {cell for cell in cells if cell and is_image(cell)}
-        named = sum(map(has_image_suffix, found))  # row numbers can pass for the ids of images
+        named = sum(map(has_known_suffix, found))  # row numbers can pass for the ids of images
         return bool(named) and _plain(heading) in wanted, named, len(found)
 
     def merit_of_form(form: Form) -> tuple[int, ...]:
@@ -76,7 +76,7 @@ def read(path: Path, tests: Sequence[IsImage], headings: Iterable[str]) -> Table
     fitting = [
         line
         for line in above
-        if not any(map(has_image_suffix, rows[line]))
+        if not any(map(has_known_suffix, rows[line]))
         and len(set(rows[line]) - body - {""}) >= min(width, 2)
     ]
     top = max(reversed(known or fitting), key=lambda n: sum(map(bool, rows[n])), default=0)

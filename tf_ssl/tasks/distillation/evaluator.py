@@ -15,6 +15,7 @@ from tf_ssl.core import storage
 from tf_ssl.core.errors import UsageError
 from tf_ssl.data import sources
 from tf_ssl.data.dataset import Dataset
+from tf_ssl.data.listing import Source
 from tf_ssl.evaluation import calibration, inference, scoring
 from tf_ssl.evaluation.inference import Batched
 from tf_ssl.evaluation.verdict import Scores
@@ -124,16 +125,20 @@ class StudentEvaluator(Evaluator[Any]):
         return row
 
 
-def _tested(model: Predictor) -> predictor.Scored | None:
-    """Scores on the test images beside the teacher's labels, if there are any."""
+def test_images(model: Predictor) -> Source | None:
+    """Returns the test split beside the teacher's labels, if there is one."""
     if not (model.metadata and sources.exists(model.metadata.data)):
         return None
     source = sources.open_source(model.metadata.data)
-    if not (test := source.splits.get("test")):
-        return None
-    rows = np.random.default_rng(0).permutation(test.size)[:_MOST_TESTED]
     # The model's own record knows its training images, so they need not be read.
-    parts = {"train": source.splits["train"].part(rows[:0]), "test": test.part(np.sort(rows))}
-    with contextlib.suppress(UsageError):
-        return predictor.score([model], source._replace(splits=parts))
+    parts = source.splits | {"train": source.splits["train"].part(np.zeros(0, int))}
+    return source._replace(splits=parts) if "test" in parts else None
+
+
+def _tested(model: Predictor) -> predictor.Scored | None:
+    if source := test_images(model):
+        rows = np.random.default_rng(0).permutation(source.splits["test"].size)[:_MOST_TESTED]
+        source.splits["test"] = source.splits["test"].part(np.sort(rows))
+        with contextlib.suppress(UsageError):
+            return predictor.score([model], source)
     return None

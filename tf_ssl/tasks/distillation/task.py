@@ -9,7 +9,7 @@ from sklearn.utils.extmath import randomized_svd
 from tf_ssl.core.budget import Budget
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import log, progress_bar
-from tf_ssl.data import splits
+from tf_ssl.data import sources, splits
 from tf_ssl.data.dataset import Dataset
 from tf_ssl.data.decoders.bands import resized
 from tf_ssl.data.groups import Groups
@@ -20,11 +20,11 @@ from tf_ssl.methods.distill import Distill
 from tf_ssl.networks import catalog
 from tf_ssl.networks.published import hub
 from tf_ssl.runs import manifest, models
-from tf_ssl.runs.config import DistillationConfig
+from tf_ssl.runs.config import DistillationConfig, FrozenConfig
 from tf_ssl.runs.finished import Run
 from tf_ssl.serving.predictor import Predictor
 from tf_ssl.tasks import building, defaults, initial_encoder, inputs
-from tf_ssl.tasks.distillation.evaluator import StudentEvaluator
+from tf_ssl.tasks.distillation.evaluator import StudentEvaluator, test_images
 from tf_ssl.tasks.task import Task
 
 _TEACHERS_SHARE, _CHUNK, _MOST_HELD_OUT = 0.35, 64, 300
@@ -57,7 +57,11 @@ class Distillation(Task[DistillationConfig]):
 
     def choose_input(self, listed: inputs.Listed) -> bool:
         config, on_gpu = self.config, self.devices.on_gpu
-        self.teacher, self.teachers_summary = _teacher(config, listed, on_gpu)
+        self.teacher, self.teachers_summary = _teacher(
+            config, listed, on_gpu, not self.request.stored
+        )
+        if self.teacher.metadata and not config.classifier:  # which a resumed run must find again
+            config = config.replace(classifier=Run.open(config.teacher).classifier().name)
         spec = self.teacher.input
         config = config.with_defaults(framing=spec.framing, **Ranges.pick(spec).as_dict())
         config = config.replace(**spec.like())
@@ -71,8 +75,13 @@ class Distillation(Task[DistillationConfig]):
 
     def split(self) -> None:
         self.config = config = self.config.with_defaults(held_out=0.1)
+        pool = self.data.splits["train"]
+        if (test := test_images(self.teacher)) and (source := test.splits["test"]).size:
+            scored = sources.readable(source, pool.store.spec, config)[0]
+            rule = self.teacher.trained_on.group_by or "none"
+            pool = splits.apart_from(pool, scored, Groups(rule, self.teacher.class_names, (), True))
         self.splits = splits.Splits(
-            pool := self.data.splits["train"], pool[:0], pool[:0], pool.digests[:0], 0, False,
+            pool, pool[:0], pool[:0], pool.digests[:0], 0, False,
             Groups("none"), [],
         )  # fmt: skip
         if len(pool) < 4:
@@ -144,7 +153,7 @@ def _corner(pixels: np.ndarray, view: int) -> np.ndarray:
 
 
 def _teacher(
-    config: DistillationConfig, listed: inputs.Listed, on_gpu: bool
+    config: DistillationConfig, listed: inputs.Listed, on_gpu: bool, is_new: bool
 ) -> tuple[Predictor, dict[str, Any]]:
     if catalog.find(config.teacher):
         model, summary = (
@@ -153,9 +162,11 @@ def _teacher(
         )
     else:
         summary, stored = (run := Run.open(config.teacher)).summary, None
-        if config.classifier or run.classifiers():
+        if config.classifier or (is_new and run.classifiers()):
             stored = run.classifier(config.classifier)
         model = models.classifier_of(stored, run) if stored else models.encoder_of(run)
+        if isinstance(run.config, FrozenConfig) and model.cached_as:
+            model.cached_as = run.config.cached_as()  # in the precision that auto embedded in
         model.trained_on |= manifest.encoder_trained_on(run.encoder_file)
     model.reading = ReadingSettings.pick(CacheSettings.pick(config))
     return model, summary

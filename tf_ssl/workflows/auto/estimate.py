@@ -71,7 +71,9 @@ def fit(
         scored, logits = test.parts[0], {each: on_scored(way) for each, way in ways.items()}
 
     gain, is_new = "", ~np.isin(labels.train.digests, earlier)
-    if scored and is_new.any() and len(np.unique(truth[~is_new])) > 1:
+    masks = [nothing[:0]] if test else [fold.hidden for fold in labels.folds]
+    kept = (truth[~is_new & ~np.pad(each, (0, len(truth) - len(each)))] for each in masks)
+    if scored and is_new.any() and all(len(np.unique(each)) > 1 for each in kept):
         before = on_scored(lambda hidden: ways[name](hidden | is_new))
         old, new = (
             metrics.METRICS[labels.metric](x, scored.labels) for x in (before, logits[name])

@@ -46,6 +46,7 @@ _MOST_SCORED, _SAMPLE = 1000, 64
 # Fitting, and then exporting, take about this many times as long as building the networks.
 _TO_FIT, _TO_EXPORT = 1.0, 3.5
 _FOR_BYOL = 0.5  # share of the time, on sound
+_DECISIVE = "data", "labeled", "group_by", "minutes"  # the settings that a new round can change
 _EARLY = "early"  # the protocol of the classifier that stands in while the pool is embedded
 
 
@@ -79,7 +80,9 @@ class Round:
             self.pool = train.part(np.flatnonzero(is_unlabeled))
         self.earlier = directory.read_summary(self.run_dir) or {}
         held = [each.identity for each in self.data.splits.values()]
-        rest = self.data.class_names, list(self.pool.names), call.minutes, call.to_label
+        files = [(name, self.pool.stamp(row)) for row, name in enumerate(self.pool.names)]
+        chosen = [v for k, v in request.absolute(self.config.as_dict()).items() if k in _DECISIVE]
+        rest = self.data.class_names, files, chosen, self.run_dir.resolve(), call.to_label
         self.inputs = f"{digest(b''.join(held) + ascii(rest).encode()):016x}"
 
     @property
@@ -94,7 +97,10 @@ class Round:
         if is_new := not (self.config.features_key and self.earlier):
             options, seconds = networks.published(self.config)
             self._write_config(options[0].config)
-            if self.config.is_sound and self.data.class_names:
+            if (
+                self.config.is_sound
+                and np.bincount(self.data.splits["train"].labels + 1)[1:].max(initial=0) > 1
+            ):
                 options.append(networks.from_scratch(self.config, _FOR_BYOL * budget.left))
         else:
             options, seconds = [self.stored_network()], self.earlier["seconds_to_build"]
@@ -121,10 +127,6 @@ class Round:
             is_unlabeled = ~np.isin(pool.images.digests, labels.train.digests)
             pool = pool._replace(images=pool.images.only(is_unlabeled))
         self._keep(labels, pool, earlier, probes, embedder, "auto")
-        for name in ("classifiers", "evaluations", "pictures"):
-            for path in self.run_dir.glob(f"{name}/{_EARLY}-*"):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-        reporting.write(self.run_dir, self.summary)
         return network
 
     def _embed_labels(
@@ -203,13 +205,22 @@ class Round:
             self._add_classifier(labels, pool, fitted, probes, protocol, embedder.is_cut_short)
             head = fitted.head
         if is_whole:
+            for path in run_dir.glob(f"*/{_EARLY}-*"):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
             again = request.absolute(given | {"labeled": None})
-            again |= {"labeled": labelling.TABLE, "run_dir": run_dir.absolute()}
+            again |= {"labeled": labelling.next_table(run_dir), "run_dir": run_dir.absolute()}
+            known = [each.labeled().digests for each in self.data.splits.values()]
+            is_open = ~np.isin(pool.images.digests, np.concatenate(known))
             summary["proposed"] = labelling.write_page(
-                run_dir, self._source, pool.images, head, self.call, _command(again)
+                run_dir,
+                self._source,
+                pool.images.only(is_open),
+                head,
+                self.data.class_names,
+                self.call,
+                _command(again),
             )
-        else:
-            reporting.write(run_dir, summary)
+        reporting.write(run_dir, summary)
         directory.finish(run_dir, summary)
 
     def _add_classifier(

@@ -15,7 +15,7 @@ from tf_ssl.report import page, pictures
 from tf_ssl.workflows.auto.embedding import Embedded
 from tf_ssl.workflows.auto.settings import AutoConfig
 
-PAGE, TABLE = "label.html", "labels.csv"
+PAGE = "label.html"
 _PROPOSED = "proposed.npy"
 _FIRST_COUNT, _LATER_COUNT = 50, 20
 
@@ -28,11 +28,17 @@ def proposed_in(run_dir: Path) -> np.ndarray:
         return np.load(path)
 
 
+def next_table(run_dir: Path) -> str:
+    """Each round's has a new name, or the browser would save it under yet another."""
+    return f"labels-{1 + len(list(run_dir.glob('classifiers/auto-*')))}.csv"
+
+
 def write_page(
     run_dir: Path,
     labeled: Source,
     pool: Embedded,
     head: Head | None,
+    classes: list[str],
     call: AutoConfig,
     command: str,
 ) -> int:
@@ -41,7 +47,7 @@ def write_page(
     if not (pool and all(each.is_files for each in splits)):
         (run_dir / PAGE).unlink(missing_ok=True)
         return 0
-    classes = sorted(set(labeled.splits["train"].class_names) - {None}) if head else []  # type: ignore[type-var]
+    table = next_table(run_dir)
     if head:
         logits, count = head(pool.features), call.to_label or _LATER_COUNT
         rows = neighbours.most_doubtful(pool.features, logits, count, call.seed)
@@ -63,7 +69,7 @@ def write_page(
         if label and head
     ]
     with storage.replacing(run_dir / PAGE) as file:
-        file.write(page.for_labelling(images, known, classes, TABLE, command))
+        file.write(page.for_labelling(images, known, classes, table, command))
     return len(images)
 
 

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from tf_ssl.core.budget import Budget
+from tf_ssl.data import sources
 from tf_ssl.data.dataset import Dataset
 from tf_ssl.data.listing import digest
 from tf_ssl.data.spec import CacheSettings, drawn_channels
@@ -62,9 +63,7 @@ class Network:
         return self._cached(lambda x: self.batched(np.rot90(x.centres(), axes=(1, 2))), " turned")
 
     def _cached(self, encode: Callable[[Dataset], np.ndarray], view: str) -> FeatureCache:
-        config = self.config
-        key = f"{config.features_key} {config.precision}{view}"
-        return FeatureCache(encode, config.feature_count, key, config)
+        return FeatureCache(encode, *self.config.cached_as(view=view), self.config)
 
 
 def published(config: FrozenConfig) -> tuple[list[Network], float]:
@@ -93,6 +92,8 @@ def from_scratch(config: FrozenConfig, seconds: float) -> Network:
     run_dir, given = Path(config.run_dir, "byol"), CacheSettings.pick(config).as_dict()
     if not directory.read_config(run_dir):
         given |= {"data": config.data, "seed": config.seed, "evaluations": 1}
+        width = config.input.replace(image_size=sources.USUAL_BANDS).width
+        given |= {"labeled": config.labeled, "group_by": config.group_by, "image_width": width}
         given["minutes"] = round(max(seconds / 60, 0.01), 2)
     train.train(given | {"run_dir": run_dir}, Budget())
     own, spec = models.load(run_dir / directory.ENCODER), Run.open(run_dir).config.input

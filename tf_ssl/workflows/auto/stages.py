@@ -17,7 +17,7 @@ from tf_ssl.methods.table import FROZEN
 from tf_ssl.networks import catalog
 from tf_ssl.report import outcome
 from tf_ssl.runs import directory, request
-from tf_ssl.runs.finished import Run
+from tf_ssl.runs.finished import METADATA, Run
 from tf_ssl.runs.request import Request
 from tf_ssl.serving import metadata
 from tf_ssl.training import cluster
@@ -54,6 +54,8 @@ def auto(config: AutoConfig, budget: Budget) -> Outcome:
     if is_round := bool(stored and stored["method"] == FROZEN):  # for which these may change
         given = {k: v for k, v in given.items() if k not in ("minutes", "labeled", "data")}
         config = config.replace(labeled=config.labeled or (stored or {}).get("labeled"))
+    elif stored and config.max_mb:  # which halves the time of a run that has had its own
+        del given["minutes"]
     asked, labeled = request.make(given | {"run_dir": run_dir}), config.labeled or config.data
     source, devices = cluster.open_and_start(
         lambda: sources.open_source(labeled), [config.data, labeled]
@@ -79,7 +81,8 @@ def auto(config: AutoConfig, budget: Budget) -> Outcome:
     done = Outcome(run_dir, name, finding, "")
     if name and config.max_mb:
         done, encoder = _within_size(done, config, budget.of_minutes(config.minutes)), None
-    lines = [_export(done, run_dir, config, encoder), f"Report: {run_dir / 'report.html'}"]
+    lines = [_export(done, run_dir, config, encoder), *_stale_exports(done, run_dir)]
+    lines.append(f"Report: {run_dir / 'report.html'}")
     if (page := run_dir / "label.html").exists():
         lines.append(f"To label the images that would help most, open {page}")
     return done._replace(written="\n".join(filter(None, lines)))
@@ -87,8 +90,7 @@ def auto(config: AutoConfig, budget: Budget) -> Outcome:
 
 def _export(done: Outcome, folder: Path, config: AutoConfig, encoder: Any) -> str:
     if not done.classifier or config.format == "none":
-        stale = [f"{each} holds an earlier classifier." for each in folder.glob("export*")]
-        return " ".join(stale)
+        return ""
     output = folder / f"export{metadata.SUFFIXES[config.format]}"
     try:
         Output(output, config.overwrite, is_folder=config.format == "saved_model")
@@ -102,18 +104,34 @@ def _export(done: Outcome, folder: Path, config: AutoConfig, encoder: Any) -> st
     return f"Wrote {model.metadata.description} to {output}\n{checked}"
 
 
+def _stale_exports(done: Outcome, folder: Path) -> list[str]:
+    """Names those that were written before the classifier was."""
+    if not done.classifier:
+        return []
+    made = (Run.open(done.run_dir).classifier(done.classifier).folder / METADATA).stat().st_mtime
+    files = {
+        each: each / "saved_model.pb" if each.is_dir() else each for each in folder.glob("export*")
+    }
+    stale = (each for each, file in files.items() if file.exists() and file.stat().st_mtime < made)
+    return [f"{each} holds an earlier classifier." for each in stale]
+
+
 def _within_size(done: Outcome, config: AutoConfig, budget: Budget) -> Outcome:
     """Distils the classifier, unless it is small enough. The same call resumes that too."""
     from tf_ssl.report import reporting
     from tf_ssl.runs import models
 
-    run, student = Run.open(done.run_dir), done.run_dir / f"student-{done.classifier}"
+    run, student = (
+        Run.open(done.run_dir),
+        done.run_dir / f"student-{config.max_mb:g}mb-{done.classifier}",
+    )
     size = run.summary.get("megabytes") or models.megabytes(
         use.load(run, _choice(config, done.classifier)).network
     )
     if size <= (config.max_mb or 0):
         return done
-    values = {"teacher": done.run_dir, "run_dir": student, "max_mb": config.max_mb}
+    values: dict[str, Any] = {"teacher": done.run_dir, "run_dir": student, "max_mb": config.max_mb}
+    values["classifier"] = done.classifier
     if not directory.read_config(student):
         values["minutes"] = round(max(budget.left / 60 - _MINUTES_FOR_EXPORT, 0.01), 2)
     finding = distill.distill(values | CacheSettings.pick(config).as_dict(), Budget())[1]
@@ -151,7 +169,8 @@ def _by_pretraining(
     if not asked.stored:
         spec = InputSpec.pick(kinds.settings_for(source, config.channels))
         side = sources.typical_side(source, spec=spec)
-        given = _published_start(config, side, devices.on_gpu) | given
+        start = _published_start(config, side, devices.on_gpu)
+        given = {k: v for k, v in start.items() if k == "encoder" or not spec.is_sound} | given
     run_dir, summary = train.train(given | {"run_dir": str(asked.run_dir)}, budget)
     log.info(f"Pretraining: {summary['verdict']}.")
     if (result := _own_comparison(run := Run.open(run_dir), labeled, source)) is None:

@@ -15,6 +15,7 @@ from tf_ssl.data.dataset import Dataset
 from tf_ssl.data.groups import Groups
 from tf_ssl.evaluation import scoring
 from tf_ssl.evaluation.inference import Batched
+from tf_ssl.tasks import defaults
 from tf_ssl.tasks import steps as training
 from tf_ssl.tasks.pretraining import Pretraining
 from tf_ssl.workflows.search.policies import Policy
@@ -26,6 +27,7 @@ _MOST_LABELS, _MOST_IMAGES = 3000, 1000
 # Changes that leave the content of any kind of image as it is, so that they favour no policy.
 _NEUTRAL: Policy = {"crop_area": 0.6, "flip": 0, "brightness": 0.1, "contrast": 0.1}
 _NEUTRAL |= {"saturation": 0, "hue": 0, "gray": 0, "blur": 0, "solarize": 0}
+_NEUTRAL |= {"channel_gain": 0, "channel_dropout": 0}
 
 
 class Trials:
@@ -38,7 +40,7 @@ class Trials:
         self.has_labels = 2 * len(self._halves[1]) >= FEWEST_LABELS
         size, images = task.config.shape[:2], task.train
         sample = images.sample(_MOST_IMAGES, seed)
-        view = View(size, seed=seed, **_NEUTRAL)
+        view = View(size, seed=seed, **_NEUTRAL | defaults.for_sound(task.config))
         self._views = np.concatenate([*scoring.views_of(sample, view)])
 
     def run(self, policy: Policy, steps: int, goes_on: Callable[[Scores], bool]) -> Scores | None:
