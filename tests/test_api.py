@@ -83,7 +83,8 @@ def test_bad_images_are_an_ordinary_exception(model, images, message):
     [
         ({"minutes": "five"}, "`minutes` takes no text"),
         ({"method": "byol", "steps": 2.5}, "`steps` must be a whole number"),
-        ({"method": "byol", "channels": 1}, "no setting 'channels'"),
+        ({"method": "byol", "pixel_rule": 1}, "no setting 'pixel_rule'"),
+        ({"method": "byol", "channels": 1}, "`channels` takes a list"),
         ({"method": "depth"}, "needs an `encoder`"),
         ({"epoch": 3}, "no setting 'epoch'"),
         ({"method": "byol", "cutout": 3}, "does not use `cutout`"),
@@ -125,7 +126,7 @@ from PIL import Image
 Image.init()
 state = lambda: (Image.MAX_IMAGE_PIXELS, dict(Image.OPEN), dict(Image.EXTENSION))
 before = state()
-from tf_ssl.data import decoding
+from tf_ssl.data.decoders import decoding
 decoding.read_image(__import__("pathlib").Path({str(next(colours.rglob("0.png")))!r}))
 assert state() == before
 """

@@ -142,6 +142,8 @@ def any_value(field):
         return st.sampled_from(choices)
     if field.name.endswith("_range"):
         return st.tuples(st.floats(-1e6, 0), st.floats(1, 1e6))
+    if field.name == "channels":
+        return st.lists(st.integers(low, high), min_size=1, max_size=4).map(tuple)
     if kinds[0] is int:
         return st.integers(int(low), int(high))
     if kinds[0] is not float:

@@ -210,7 +210,7 @@ def test_a_run_keeps_its_scale_for_every_command(run, tiny, tmp_path):
     output = tmp_path / "out.csv"
     predict.main([f"--run_dir={result.folder}", f"--data={tmp_path / 'new'}", f"--output={output}"])
     _, row = output.read_text().splitlines()
-    assert float(row.split(",")[-2]) == pytest.approx(np.max(expected), abs=1e-5)
+    assert float(row.split(",")[-3]) == pytest.approx(np.max(expected), abs=1e-5)
 
     from_bytes = tf.saved_model.load(result.folder / "saved_model").signatures["from_bytes"]
     served = from_bytes(encoded=[(tmp_path / "new" / "dark.png").read_bytes()])

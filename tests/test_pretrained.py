@@ -85,7 +85,7 @@ def test_weights_that_cannot_be_used_are_a_usage_error(tmp_path):
     with pytest.raises(UsageError, match=r"Cannot get config\.json .*no network"):
         tf_ssl.pretrained("hf:timm/resnet18.a1_in1k")
     for architecture, message in (
-        ("vit_base", "no ResNet, ViT or DINOv2"),
+        ("vit_base", "no ResNet, ViT, DINOv2"),
         ("resnet18", "holds no resnet18"),
     ):
         write_model(tmp_path, architecture, {"other": np.zeros(1)})

@@ -84,10 +84,9 @@ def run_elsewhere(format, path, pixels):
         about = session.get_modelmeta().custom_metadata_map["tf_ssl.json"]
         return session.run(None, {"pixels": np.float32(pixels)})[0], json.loads(about)
     if format == "litert":
-        (output,) = (
-            Interpreter(str(path)).get_signature_runner()(pixels=np.float32(pixels)).values()
-        )
-        return output, json.loads(zipfile.ZipFile(path).read("tf_ssl.json"))
+        about = json.loads(zipfile.ZipFile(path).read("tf_ssl.json"))
+        found = Interpreter(str(path)).get_signature_runner()(pixels=np.float32(pixels))
+        return found[about["output"]], about
     about = json.loads((path / "assets.extra" / "tf_ssl.json").read_text())
     served = tf.saved_model.load(path).signatures["serving_default"](images=pixels)
     return served[about["output"]], about

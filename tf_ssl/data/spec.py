@@ -97,6 +97,13 @@ class InputSpec(Ranges):
         2, internal=True,
     )  # fmt: skip
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.channels, tuple | None):
+            raise UsageError(
+                f"`channels` takes a list, such as [4, 3, 2]. Received: {self.channels}."
+            )
+
     @property
     def height(self) -> int:
         return self.image_size

@@ -126,6 +126,7 @@ class TargetEMA(keras.callbacks.Callback):
         self._batches_per_epoch = self.params["steps"]
         # A batch that is accumulated, or skipped after an overflow, is no update.
         is_wrapped = hasattr(self.model.optimizer, "inner_optimizer")
+        self._is_counting = False  # a resumed epoch first repeats batches without training on them
         self._updates_every_batch = not is_wrapped and fitting.batches_per_update(self.model) == 1
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -139,11 +140,11 @@ class TargetEMA(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches += 1
         # Asking the optimizer waits for the device. A run that is short of time moves its count on.
-        is_counted = self._updates_every_batch and self._batches % _BATCHES_BETWEEN_CHECKS
+        is_counted = self._is_counting and self._batches % _BATCHES_BETWEEN_CHECKS
         updates = self._updates + 1 if is_counted else self._updates_so_far()
         if updates > self._updates:
             self._move(keras.ops.convert_to_tensor(1 - self.tau(self._updates), "float32"))
-            self._updates = updates
+            self._updates, self._is_counting = updates, self._updates_every_batch
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._batches_per_epoch = self._batches_per_epoch or self._batches

@@ -8,9 +8,11 @@ FORMAT_VERSION = 2
 # For each format version, the settings that came with it, and the value of each that gives what
 # earlier runs did. That is often not today's default.
 _ADDED: dict[int, dict[str, Any]] = {
-    2: {"pixel_rule": 1, "framing": "crop", "image_width": None}
+    2: {"pixel_rule": 1, "framing": "crop", "image_width": None, "train_aug": False, "xla": True}
     | {"freeze_batch_norm": False, "shortest_warmup": 20, "zero_init": False, "layer_decay": 1.0}
-    | {"train_aug": False},
+    | {"channels": None, "channel_count": 3, "file_channels": None, "channel_ranges": ()}
+    | {"seconds": None, "channel_gain": 0.0, "channel_dropout": 0.0, "mix": 0.0, "stretch": 1.0}
+    | {"label_smoothing": 0.0},
 }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import joblib
 import numpy as np
 import tensorflow as tf
 
@@ -14,6 +15,12 @@ def fastest_precision() -> str:
     """Without instructions for it, or without oneDNN, bfloat16 is slower than float32."""
     has_bfloat16 = _has_onednn() and _instructions() & {"avx512_bf16", "amx_bf16"}
     return "mixed_bfloat16" if has_bfloat16 else "float32"
+
+
+def relative_speed() -> float:
+    """Guesses how many AVX2 cores this CPU is worth. Unlike a timing, the guess repeats."""
+    per_core = 5 if fastest_precision() != "float32" else 2.5 if "avx512f" in _instructions() else 1
+    return per_core * joblib.cpu_count()
 
 
 def pad_lone_image(apply: Callable[[np.ndarray], Any], images: np.ndarray) -> Any:

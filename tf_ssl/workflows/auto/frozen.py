@@ -33,6 +33,7 @@ from tf_ssl.runs.config import FrozenConfig, config_of
 from tf_ssl.runs.finished import StoredClassifier
 from tf_ssl.serving.metadata import Metadata
 from tf_ssl.tasks.imbalance import is_skewed
+from tf_ssl.training import processor
 from tf_ssl.training.devices import Devices
 from tf_ssl.workflows.auto import estimate, heads, labelling, networks
 from tf_ssl.workflows.auto.embedding import Embedded, Embedder, Pool
@@ -40,7 +41,8 @@ from tf_ssl.workflows.auto.estimate import Labels
 from tf_ssl.workflows.auto.networks import Network
 from tf_ssl.workflows.auto.settings import AutoConfig
 
-_SIDES = 192, 256  # on a CPU, and on a GPU
+_SMALL, _LARGE = 192, 256  # pixels
+_LARGE_PER_MINUTE = 60  # images that an AVX2 core embeds, with time left over for all else
 _MOST_PER_MINUTE = 1000, 50_000  # labelled images that are decoded; more could never be embedded
 _MOST_SCORED, _SAMPLE = 1000, 64
 # Fitting, and then exporting, take about this many times as long as building the networks.
@@ -59,23 +61,23 @@ class Round:
         self.asked, self.call, self.run_dir, self._source = asked, call, asked.run_dir, labeled
         own = {"method": FROZEN, "run_dir": asked.run_dir, "precision": devices.fastest_precision}
         config: FrozenConfig = asked.config
+        train = labeled.splits["train"]
+        self.pool = sources.open_source(call.data).splits["train"] if call.labeled else train
         if not asked.stored:
             kind = kinds.settings_for(labeled, call.channels)
-            size = {"image_size": BANDS} if kind.get("seconds") else {}
-            config = config_of(
-                {"image_size": _SIDES[devices.on_gpu]} | asked.given | own | kind | size
-            )
+            count = self.pool.size + train.size * bool(call.labeled)
+            size = {"image_size": _side(count, call.minutes / (1 + bool(call.max_mb)), devices)}
+            fixed = {"image_size": BANDS} if kind.get("seconds") else {}
+            config = config_of(size | asked.given | own | kind | fixed)
         config = config.replace(data=call.data, labeled=call.labeled, minutes=call.minutes)
         most = round(_MOST_PER_MINUTE[devices.on_gpu] * max(call.minutes, 2))
-        fewer, train = _with_fewer(labeled, most, config.seed), labeled.splits["train"]
+        fewer = _with_fewer(labeled, most, config.seed)
         self.data = sources.read(fewer, config.input, ReadingSettings.pick(config))
         if any(train.class_names) and not self.data.class_names and call.labeled:
             raise UsageError(f"{self.data.name} has readable images of one class or none.")
         self.config = config.replace(**self.data.spec.as_dict())
         self.has_more_labels = fewer.splits["train"].size < sum(map(bool, train.class_names))
-        if call.labeled:
-            self.pool = sources.open_source(call.data).splits["train"]
-        else:
+        if not call.labeled:
             is_unlabeled = [not (name and self.data.class_names) for name in train.class_names]
             self.pool = train.part(np.flatnonzero(is_unlabeled))
         self.earlier = directory.read_summary(self.run_dir) or {}
@@ -105,7 +107,8 @@ class Round:
         else:
             options, seconds = [self.stored_network()], self.earlier["seconds_to_build"]
         budget = budget.reserving(seconds * (_TO_FIT + _TO_EXPORT * (self.call.format != "none")))
-        log.info(f"Encoder:   {options[0].config.encoder}\nRun:       {self.run_dir}")
+        log.info(f"Encoder:   {options[0].config.encoder}, at {self.config.image_size} pixels")
+        log.info(f"Run:       {self.run_dir}")
         embedder, labels, probes = self._embed_labels(options, budget)
         self.summary = {name: self.earlier.get(name) for name in ("megabytes", "milliseconds")}
         self.summary |= {"seconds_to_build": seconds, "weights_of_step": 0}
@@ -259,6 +262,12 @@ class Round:
             shown |= pictures.suspects(*suspects[:3], names)
         with directory.adding_evaluation(self.run_dir, protocol, result) as name:
             reporting.keep_pictures(self.run_dir, name, shown)
+
+
+def _side(images: int, minutes: float, devices: Devices) -> int:
+    """A closer look helps, but less than seeing all of the images does."""
+    has_time = images <= _LARGE_PER_MINUTE * minutes * processor.relative_speed()
+    return _LARGE if devices.on_gpu or has_time else _SMALL
 
 
 def _command(settings: dict[str, Any]) -> str:

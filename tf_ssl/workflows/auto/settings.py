@@ -22,7 +22,8 @@ class AutoConfig(CacheSettings, OverwriteSettings, Config):
         "DINOv2 and a ResNet-50 are used as they are."
     )
     image_size: int | None = setting(
-        "Side of the input. On a CPU the default is 192, or at most 128 with an `encoder`.",
+        "Side of the input. By default 256, or 192 if time is short. With an `encoder` on a CPU, "
+        "at most 128.",
         low=4,
         high=4096,
     )

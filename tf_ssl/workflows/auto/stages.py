@@ -131,9 +131,9 @@ def _within_size(done: Outcome, config: AutoConfig, budget: Budget) -> Outcome:
     if size <= (config.max_mb or 0):
         return done
     values: dict[str, Any] = {"teacher": done.run_dir, "run_dir": student, "max_mb": config.max_mb}
-    values["classifier"] = done.classifier
+    values |= {"classifier": done.classifier}
     if not directory.read_config(student):
-        values["minutes"] = round(max(budget.left / 60 - _MINUTES_FOR_EXPORT, 0.01), 2)
+        values |= {"minutes": round(max(budget.left / 60 - _MINUTES_FOR_EXPORT, 0.01), 2)}
     finding = distill.distill(values | CacheSettings.pick(config).as_dict(), Budget())[1]
     reporting.write(run.path, run.summary)  # which shows the student's table
     return Outcome(student, "own", f"{done.finding}\n{finding}", "")
