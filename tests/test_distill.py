@@ -99,12 +99,18 @@ def test_every_export_and_the_table_mark_unfamiliar_images_as_predict_does(
 
 
 def test_a_student_is_a_run_that_resumes_and_knows_what_its_teacher_learned(
-    teacher, tiny, colours, tmp_path, monkeypatch, capsys
+    teacher, colours, tmp_path, monkeypatch, capsys
 ):
     def crash(*_):
         raise Crash
 
-    flags = [f"--run_dir={teacher}", f"--output={tmp_path / 'small'}", tiny, "--steps=150"]
+    tiny_encoder(None).save(any_size := tmp_path / "student.keras")  # as published networks are
+    flags = [
+        f"--run_dir={teacher}",
+        f"--output={tmp_path / 'small'}",
+        f"--encoder={any_size}",
+        "--steps=150",
+    ]
     pool = shutil.copytree(colours / "train", tmp_path / "pool")
     shutil.copytree(colours / "test", pool / "copies")  # which the student must not learn from
     flags += [f"--data={pool}", "--views=2", "--learning_rate=0.02", "--evaluations=1"]

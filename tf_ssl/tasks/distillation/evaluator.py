@@ -21,6 +21,7 @@ from tf_ssl.evaluation.inference import Batched
 from tf_ssl.evaluation.verdict import Scores
 from tf_ssl.methods.baselines import with_head
 from tf_ssl.methods.distill import Distill
+from tf_ssl.networks.encoders import at_shape
 from tf_ssl.report import pictures
 from tf_ssl.runs import models
 from tf_ssl.serving import formats, predictor
@@ -97,8 +98,9 @@ class StudentEvaluator(Evaluator[Any]):
             padding=0,
         )
         head = self.model.class_head.get_weights()
-        self._classifier = with_head(self.model.encoder, head, about.class_names)
-        self._classifier.build((None, *spec.shape))
+        self._classifier = with_head(
+            at_shape(self.model.encoder, spec.shape), head, about.class_names
+        )
         model = Predictor(lambda: self._classifier.inference_model(about), spec, about)
         model.trained_on, model.reading = task.teacher.trained_on, task.teacher.reading
         model.familiar = Familiar.of(

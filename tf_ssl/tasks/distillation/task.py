@@ -27,7 +27,9 @@ from tf_ssl.tasks import building, defaults, initial_encoder, inputs
 from tf_ssl.tasks.distillation.evaluator import StudentEvaluator, test_images
 from tf_ssl.tasks.task import Task
 
-_TEACHERS_SHARE, _CHUNK, _MOST_HELD_OUT = 0.35, 64, 300
+# Of the time. Further views only help a student that has time for many epochs.
+_FOR_FIRST_VIEWS, _FOR_FURTHER_VIEWS = 0.35, 0.08
+_CHUNK, _MOST_HELD_OUT = 64, 300
 _DIRECTIONS = 256  # of the teacher's features, that the student predicts
 # Each student, largest first, with its megabytes and its number of features.
 _STUDENTS = {catalog.MOBILENET: (3.8, 576), "fastnet": (2.0, 128), "resnet8": (0.35, 64)}
@@ -125,13 +127,15 @@ class Distillation(Task[DistillationConfig]):
         """Returns features and logits side by side. A run that is resumed takes as many again."""
         config, teacher = self.config, self.teacher
         most = config.teacher_passes or len(pool) * (1 if config.is_sound else config.views)
-        is_timed = config.minutes and not config.teacher_passes
-        budget = (
-            Budget().of_minutes(_TEACHERS_SHARE * (config.minutes or 0)) if is_timed else Budget()
-        )
+        is_timed, clock = config.minutes and not config.teacher_passes, Budget()
+
+        def has_time(done: int) -> bool:
+            share = _FOR_FIRST_VIEWS if done < len(pool) else _FOR_FURTHER_VIEWS
+            return not (is_timed and done) or clock.spent < 60 * share * (config.minutes or 0)
+
         found, done = [teacher.outputs(held.decoded_for(teacher.input))], 0
         with progress_bar(in_logs=True, total=most, desc="Asking the teacher") as bar:
-            while done < most and (budget.left > 0 or not done):
+            while done < most and has_time(done):
                 view, start = divmod(done, len(pool))
                 images = pool[start : start + _CHUNK].decoded_for(teacher.input)
                 found.append(teacher.outputs(_corner(images.centres(), view) if view else images))

@@ -95,8 +95,9 @@ class Embedder:
             self._config.height == self._config.width and not self._config.is_sound,
         )
         if can_turn and len(first) >= _TESTED and budget.left > 0:
-            turned = self._turned(first, _TESTED, Budget())
-            has_up = can_tell_apart(first.features[: len(turned)], turned)
+            turned = self._turned(first, _TESTED, budget)
+            if len(turned) > _TESTED // 2:
+                has_up = can_tell_apart(first.features[: len(turned)], turned)
         if has_up is False:
             self._turned(first, _FIRST_TURNS, budget)
         images = first

@@ -46,7 +46,7 @@ _LARGE_PER_MINUTE = 60  # images that an AVX2 core embeds, with time left over f
 _MOST_PER_MINUTE = 1000, 50_000  # labelled images that are decoded; more could never be embedded
 _MOST_SCORED, _SAMPLE = 1000, 64
 # Fitting, and then exporting, take about this many times as long as building the networks.
-_TO_FIT, _TO_EXPORT = 1.0, 3.5
+_TO_FIT, _TO_EXPORT = 2.0, 9.0
 _FOR_BYOL = 0.5  # share of the time, on sound
 _DECISIVE = "data", "labeled", "group_by", "minutes"  # the settings that a new round can change
 _EARLY = "early"  # the protocol of the classifier that stands in while the pool is embedded
@@ -126,9 +126,10 @@ class Round:
         groups = Groups(labels.groups.rule if labels else "none", self.data.class_names, (), True)
         pool = embedder.pool(self.pool, test, groups, budget)
         report_skipped([each for each in embedder.skipped if each not in self.data.skipped])
-        if labels:
-            is_unlabeled = ~np.isin(pool.images.digests, labels.train.digests)
-            pool = pool._replace(images=pool.images.only(is_unlabeled))
+        # Copies of one image would be each other's only neighbours.
+        digests, first = np.unique(pool.images.digests, return_index=True)
+        first = first[~np.isin(digests, labels.train.digests)] if labels else first
+        pool = pool._replace(images=pool.images.only(np.isin(np.arange(len(pool.images)), first)))
         self._keep(labels, pool, earlier, probes, embedder, "auto")
         return network
 
@@ -205,11 +206,11 @@ class Round:
             log.info("Fitting to {:,} labelled and {:,} unlabelled images.".format(*counts))
             proposed = labelling.proposed_in(run_dir)
             fitted = estimate.fit(labels, pool, self.config.kinds, earlier, proposed)
+            for path in run_dir.glob(f"*/{_EARLY}-*"):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
             self._add_classifier(labels, pool, fitted, probes, protocol, embedder.is_cut_short)
             head = fitted.head
         if is_whole:
-            for path in run_dir.glob(f"*/{_EARLY}-*"):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
             again = request.absolute(given | {"labeled": None})
             again |= {"labeled": labelling.next_table(run_dir), "run_dir": run_dir.absolute()}
             known = [each.labeled().digests for each in self.data.splits.values()]
