@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import png
@@ -14,6 +15,7 @@ from tf_ssl.core.errors import UsageError
 from tf_ssl.data import sources
 from tf_ssl.data.annotations import reading
 from tf_ssl.data.annotations.kind import IGNORED
+from tf_ssl.data.annotations.settings import AnnotationSettings
 from tf_ssl.runs import request
 from tf_ssl.runs.config import config_of
 from tf_ssl.workflows.train import make_task
@@ -603,3 +605,16 @@ def test_bccd_has_two_stray_boxes(real_data):
         "test": 72,
     }
     assert sorted(reasons(data)) == ["BloodImage_00338.xml", "BloodImage_00343.xml"]
+
+
+def test_train_aug_adds_the_masks_of_sbd_and_no_held_out_image(tmp_path):
+    image, mask, *_ = scene(0)
+    for name in "abcd":
+        put(tmp_path / "JPEGImages" / f"{name}.jpg", image)
+        put(tmp_path / "SegmentationClassAug" / f"{name}.png", mask)
+    for name, split in {"a": "train", "b": "val"}.items():
+        put(tmp_path / "SegmentationClass" / f"{name}.png", mask)
+        put(tmp_path / "ImageSets" / "Segmentation" / f"{split}.txt", name)
+    source = reading.open_source(str(tmp_path), "segmentation", AnnotationSettings(train_aug=True))
+    stems = {k: [Path(name).stem for name in each.names] for k, each in source.splits.items()}
+    assert stems == {"train": ["a", "c", "d"], "val": ["b"]}

@@ -216,3 +216,12 @@ def test_a_guess_that_ignores_the_images_has_not_learned():
         hits = 1.0 * (guesses == labels)
         found = verdict(Scores({}, hits, over_chance(hits, labels)), [start])
         assert found == ("learned" if guesses is labels else "no gain")
+
+
+def test_near_duplicates_are_found_in_a_set_too_large_to_compare_in_full():
+    features = np.random.default_rng(0).standard_normal((8000, 64), np.float32)
+    features[:100] = features[100:200] + 0.1 * features[:100]
+    features[200:2300] = features[200]  # more than a leaf holds
+    large, *pairs = neighbours.near_duplicates(features, 0.9)
+    assert large.tolist() == [*range(200, 2300)]
+    assert sorted(each.tolist() for each in pairs) == [[i, i + 100] for i in range(100)]

@@ -6,7 +6,9 @@ from helpers import assert_all_close, pixels, tiny_encoder, values
 from keras import applications, layers
 
 import tf_ssl
+from tf_ssl.networks import fastnet
 from tf_ssl.networks.encoders import as_encoder
+from tf_ssl.networks.resnet import silence_branches
 from tf_ssl.training.batch_norm import training_batch_norm
 
 
@@ -137,3 +139,20 @@ def test_preprocessing_is_added_once_and_only_to_raw_input():
     assert as_encoder(scaled, shape) is scaled
     own = keras.Sequential([layers.Conv2D(2, 3, name="block1_conv1"), layers.Flatten()])
     assert as_encoder(own, shape) is own
+
+
+def test_with_zero_init_each_block_starts_as_its_shortcut():
+    model = tf_ssl.resnet("resnet20", 8)
+    silence_branches(model)
+    names = ("stem_relu", "stage0_block2_out")
+    first, last = keras.Model(model.input, [model.get_layer(x).output for x in names])(pixels(2))
+    np.testing.assert_array_equal(first, last)
+
+
+def test_fastnet_starts_from_orthogonal_patches_of_both_signs():
+    model = fastnet.by_name("fastnetx2", 16, False, "imagenet", 3)
+    filters = model.get_layer("patches").kernel.numpy().reshape(12, 24)
+    np.testing.assert_allclose(
+        filters.T @ filters, np.kron([[1, -1], [-1, 1]], np.eye(12)), atol=1e-6
+    )
+    assert model(pixels(2, 16)).shape == (2, 256)

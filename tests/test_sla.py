@@ -285,3 +285,10 @@ def test_stock_callbacks_know_that_higher_accuracy_is_better(kind, metric):
     model.compile("sgd", run_eagerly=True)
     model.fit(IMAGES, LABELS, validation_data=(IMAGES, LABELS), callbacks=[stopping], verbose=0)
     assert stopping.monitor_op(1, 0)
+
+
+def test_label_smoothing_spreads_a_share_over_all_labels_in_training_alone():
+    model = tf_ssl.Supervised(tiny_encoder(), 3, label_smoothing=0.3)
+    logs = np.log(np.float32([[0.5, 0.3, 0.2]]))
+    losses = [model.class_loss(logs, np.eye(1, 3, dtype="f"), each)[0] for each in (True, False)]
+    np.testing.assert_allclose(losses, [-logs[0] @ [0.8, 0.1, 0.1], -logs[0, 0]], 1e-5)

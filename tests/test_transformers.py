@@ -5,9 +5,11 @@ import keras
 import numpy as np
 import pytest
 from helpers import pixels
+from scenes import write_scenes
 from transformers_format import tokens, write_dinov2
 
 import tf_ssl
+from tf_ssl import transfer
 from tf_ssl.networks import encoders
 from tf_ssl.networks.published import vit
 
@@ -89,3 +91,13 @@ def test_a_download_can_be_pinned(dinov2, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     tf_ssl.pretrained("hf:some/model@abc123")
     assert asked == {("some/model", "abc123")}
+
+
+@pytest.mark.parametrize("task", ["segmentation", "detection", "depth"])
+def test_it_is_the_backbone_of_every_dense_task(task, dinov2, tmp_path):
+    write_scenes(tmp_path / "data", range(6))
+    flags = [f"--encoder={dinov2[0]}", f"--data={tmp_path}/data", f"--output={tmp_path}/run"]
+    assert transfer.main([*flags, f"--task={task}", "--steps=2", "--evaluations=1"]) == 0
+    config = json.loads((tmp_path / "run" / "config.json").read_text())
+    assert (config["optimizer"], config["layer_decay"]) == ("adamw", 0.8)
+    assert (tmp_path / "run" / "saved_model").is_dir()

@@ -41,7 +41,8 @@ if not _starting_command:
     from tf_ssl.optimizers import LARS, SGD, Muon, warmup_cosine
 
     if keras.backend.backend() == "tensorflow":  # these need it
-        from tf_ssl.serving.predictor import Predictions, Predictor
+        from tf_ssl.serving.answers import Predictions
+        from tf_ssl.serving.predictor import Predictor
         from tf_ssl.training.accumulation import Accumulate
         from tf_ssl.training.resume import Resume
 

@@ -35,13 +35,13 @@ def write(runs: list[Run], config: PredictConfig) -> str:
         run.classifier(config.classifier, config.head)  # a mistake is found before Keras loads
     source, _ = cluster.open_and_start(lambda: sources.open_images(config.data), [config.data])
     from tf_ssl.evaluation.dense import SURE
-    from tf_ssl.serving import predictor
+    from tf_ssl.serving import answers
 
     if output and not runs[0].is_transfer:
         models = use.ensemble(runs, choice)
-        parts = predictor.predict(models, source, config.ten_crop, None)
+        parts = answers.predict(models, source, config.ten_crop, None)
         rows = [row for part in parts for row in _label_rows(part)]
-        return _write_table(output, rows, "predictions", config, predictor.usual_threshold(models))
+        return _write_table(output, rows, "predictions", config, answers.usual_threshold(models))
     log.info(f"Using the {method} model in {runs[0].path}")
     data = (model := use.load(runs[0], choice)).read(source)
     if output:

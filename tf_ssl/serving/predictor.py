@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import html
-import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from keras import ops
 
 from tf_ssl.analysis.familiarity import Familiar
 from tf_ssl.core.errors import UsageError
-from tf_ssl.core.messages import progress_bar, report_left_out, showing
+from tf_ssl.core.messages import showing
 from tf_ssl.data import leaks, sources
 from tf_ssl.data.dataset import Dataset
 from tf_ssl.data.decoders import spectrogram
@@ -23,42 +22,12 @@ from tf_ssl.data.leaks import TrainedOn
 from tf_ssl.data.listing import Source
 from tf_ssl.data.sources import Decoded, Images
 from tf_ssl.data.spec import InputSpec, ReadingSettings
-from tf_ssl.evaluation import calibration, metrics
 from tf_ssl.evaluation.feature_cache import FeatureCache
 from tf_ssl.evaluation.inference import Batched, ten_crop_logits
 from tf_ssl.evaluation.logistic import Head
-from tf_ssl.serving import export, saved_model
+from tf_ssl.serving import answers, export, saved_model
+from tf_ssl.serving.answers import Predictions
 from tf_ssl.serving.metadata import Metadata
-
-_CHUNK = 1024  # bounds the memory for probabilities when there are many classes
-
-
-@dataclasses.dataclass(frozen=True)
-class Predictions:
-    """What `Predictor.predict` returns, in the order of the images.
-
-    Args:
-        paths: Each image's file, or its number if it was given in memory.
-        labels: Each image's class name. A multi-label model gives a list of the likely ones.
-        probabilities: Calibrated, [images, classes].
-        unsure: True for the images that deserve a second look.
-        unfamiliar: True for those that are unlike all that the model has seen. They are unsure too.
-        class_names: The classes, in the order of `probabilities`.
-
-    >>> answers = tf_ssl.load(run_dir).predict("new")
-    >>> dict(zip(answers.paths, answers.labels))
-    {'new/a.png': 'dark', 'new/b.png': 'light'}
-    """
-
-    paths: list[str]
-    labels: list[Any]
-    probabilities: np.ndarray
-    unsure: np.ndarray
-    unfamiliar: np.ndarray
-    class_names: list[str]
-
-    def __len__(self) -> int:
-        return len(self.paths)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -125,7 +94,7 @@ class Predictor:
             The labels, probabilities and marks of doubt, with the paths that they belong to.
         """
         parts = list(
-            predict([self], sources.open_images(images, self.input), ten_crop, unsure_below)
+            answers.predict([self], sources.open_images(images, self.input), ten_crop, unsure_below)
         )
         return Predictions(
             [path for part in parts for path in part.paths],
@@ -156,7 +125,7 @@ class Predictor:
             `score`, its `metric` and 95% `interval`, the number of `images`, the other metrics,
             and each class's recall in `classes`. Scores are fractions.
         """
-        return score([self], sources.open_source(str(data)), metric, group_by).result
+        return answers.score([self], sources.open_source(str(data)), metric, group_by).result
 
     def export(
         self,
@@ -276,7 +245,10 @@ class Predictor:
             self.encoder.reading = self.reading
             return self.encoder.embedded(source)
         data = sources.read(source, self.input, self.reading)
-        features = [self.outputs(images)["embedding"] for (images,) in _chunks([data], "Embedding")]
+        features = [
+            self.outputs(images)["embedding"]
+            for (images,) in answers.in_chunks([data], "Embedding")
+        ]
         return Embedded(data, data.paths, np.concatenate(features))
 
     def outputs(self, images: Dataset | np.ndarray) -> dict[str, np.ndarray]:
@@ -302,7 +274,7 @@ class Predictor:
 
     @functools.cached_property
     def ten_crop_logits(self) -> Batched:
-        about = _metadata_of([self])
+        about = answers.metadata_of([self])
         if about.is_multi_label or self.input.is_sound:
             raise UsageError("`ten_crop` needs images with one label each. Leave it out.")
         spec, pad, network = self.input.replace(centre_crop=1.0), about.padding, self.network
@@ -323,122 +295,3 @@ class Embedded(NamedTuple):
     data: Decoded
     paths: list[str]
     features: np.ndarray
-
-
-class Scored(NamedTuple):
-    result: dict[str, Any]
-    data: Decoded
-    images: Dataset
-    targets: np.ndarray
-    probabilities: np.ndarray
-
-
-def predict(
-    ensemble: Sequence[Predictor], source: Source, ten_crop: bool, unsure_below: float | None
-) -> Iterator[Predictions]:
-    """Classifies all of `source`, some images at a time."""
-    about = _metadata_of(ensemble)
-    threshold = usual_threshold(ensemble) if unsure_below is None else unsure_below
-    names = np.array(about.class_names, object)
-    for images, probabilities, unfamiliar in _answers(ensemble, _read(ensemble, source), ten_crop):
-        labels = names[probabilities.argmax(axis=1)].tolist()
-        if about.is_multi_label:
-            rows = zip(probabilities, labels, strict=True)
-            labels = [names[row >= 0.5].tolist() or [best] for row, best in rows]
-        unsure, paths = unfamiliar | (probabilities.max(axis=1) < threshold), list(images.paths)
-        yield Predictions(paths, labels, probabilities, unsure, unfamiliar, about.class_names)
-
-
-def usual_threshold(ensemble: Sequence[Predictor]) -> float:
-    return statistics.mean(_metadata_of([each]).unsure_below for each in ensemble)
-
-
-def score(
-    ensemble: Sequence[Predictor],
-    source: Source,
-    metric: str | None = None,
-    group_by: str | None = None,
-    ten_crop: bool = False,
-) -> Scored:
-    """Scores classifiers on the first of test, val and train that has labels."""
-    about = _metadata_of(ensemble)
-    labelled = [name for name, split in source.splits.items() if any(split.class_names)]
-    name = next((each for each in ("test", "val") if each in labelled), "train")
-    source = source._replace(splits={each: source.splits[each] for each in ("train", name)})
-    decoded = _read(ensemble, sources.spelled_like(source, about.class_names))
-    images = decoded[0].splits[name]
-    targets, unknown = sources.label_matrix(images, about.class_names)
-    if not about.is_multi_label and targets.sum(axis=1).max(initial=0) > 1:
-        raise UsageError(
-            f"{source.name} has several labels an image, and the classifier gives one."
-        )
-    if not (labeled := targets.any(axis=1)).any():
-        raise UsageError(f"{source.name} has no image of any of the classifier's classes.")
-
-    classes = [*about.class_names, *decoded[0].class_names, *unknown]
-    found = [
-        leaks.in_split(data.splits, name, each.trained_on, classes, group_by)
-        for each, data in zip(ensemble, decoded, strict=True)
-    ]
-    is_copy, is_related = np.any(found, axis=0) & labeled
-    if not (kept := labeled & ~is_copy & ~is_related).any():
-        advice = ", or `group_by=none` if they are no groups" if is_related.any() else ""
-        raise UsageError(
-            f"The run was trained on every image in {source.name}, or on a copy or the group of "
-            f"it. Give other images{advice}."
-        )
-    report_left_out(copies := int(is_copy.sum()), related := int(is_related.sum()), unknown)
-    targets = targets[kept] if about.is_multi_label else targets[kept].argmax(axis=1)
-    unseen = [each._replace(splits={name: each.splits[name][kept]}) for each in decoded]
-    probabilities = np.concatenate([each for _, each, _ in _answers(ensemble, unseen, ten_crop)])
-    result = metrics.summary(
-        metrics.chosen(metric, targets), probabilities, targets, about.class_names
-    )
-    result |= {"copies_of_training_images": copies, "in_groups_of_training_images": related}
-    result |= {"ten_crop": ten_crop, "unknown_classes": unknown}
-    return Scored(result, decoded[0], images[kept], targets, probabilities)
-
-
-def _metadata_of(ensemble: Sequence[Predictor]) -> Metadata:
-    if not ensemble[0].metadata:
-        raise UsageError(
-            "This model is an encoder without classes. Use its embeddings, or load it with a few "
-            "examples of each class as `support`."
-        )
-    if any(each.class_names != ensemble[0].class_names for each in ensemble):
-        raise UsageError("The runs have different classes, so they are no ensemble.")
-    return ensemble[0].metadata
-
-
-def _read(ensemble: Sequence[Predictor], source: Source) -> list[Decoded]:
-    decoded = [
-        sources.read(source, each.input, each.reading, is_quiet=each is not ensemble[0])
-        for each in ensemble
-    ]
-    if any(each.skipped != decoded[0].skipped for each in decoded):
-        raise UsageError("The runs take images on different scales, so they are no ensemble.")
-    return decoded
-
-
-def _answers(
-    ensemble: Sequence[Predictor], decoded: Sequence[Decoded], ten_crop: bool
-) -> Iterator[tuple[Dataset, np.ndarray, np.ndarray]]:
-    """Yields images, probabilities and unfamiliar marks. An ensemble averages calibrated logits."""
-    about = _metadata_of(ensemble)
-    for views in _chunks(decoded, "Predicting"):
-        logits, marks = [], []
-        for model, images in zip(ensemble, views, strict=True):
-            found = model.outputs(images)
-            logits.append(model.ten_crop_logits(images) if ten_crop else found["logits"])
-            marks.append(np.asarray(model.is_unfamiliar(found["embedding"])))
-        probabilities = calibration.probabilities(np.mean(logits, axis=0), about.is_multi_label)
-        yield views[0], probabilities, np.any(marks, axis=0)
-
-
-def _chunks(decoded: Sequence[Decoded], activity: str) -> Iterator[list[Dataset]]:
-    chunks = [
-        [each.splits[name][start : start + _CHUNK] for each in decoded]
-        for name, images in decoded[0].splits.items()
-        for start in range(0, len(images), _CHUNK)
-    ]
-    yield from progress_bar(chunks, desc=activity)

@@ -40,10 +40,10 @@ def evaluate(config: EvaluateConfig, budget: Budget) -> Result:
 
 def _accuracy(runs: list[Run], source: Source, config: EvaluateConfig) -> tuple[Any, Result, Any]:
     from tf_ssl.report import pictures
-    from tf_ssl.serving import predictor
+    from tf_ssl.serving import answers
 
     models = use.ensemble(runs, use.load_config_of(config))
-    scored = predictor.score(models, source, config.metric, config.group_by, config.ten_crop)
+    scored = answers.score(models, source, config.metric, config.group_by, config.ten_crop)
     stored = [run.classifier(config.classifier, config.head) for run in runs]
     members = [{"run_dir": str(each.folder), "head": each.metadata.head} for each in stored]
     shown = pictures.errors(

@@ -24,7 +24,7 @@ from tf_ssl.methods.distill import Distill
 from tf_ssl.networks.encoders import at_shape
 from tf_ssl.report import pictures
 from tf_ssl.runs import models
-from tf_ssl.serving import formats, predictor
+from tf_ssl.serving import answers, formats
 from tf_ssl.serving.predictor import Predictor
 from tf_ssl.tasks import building
 from tf_ssl.tasks.task import Evaluator
@@ -108,7 +108,7 @@ class StudentEvaluator(Evaluator[Any]):
         )
         return model
 
-    def _in_int8(self, student: Predictor, tested: predictor.Scored | None) -> dict[str, Any]:
+    def _in_int8(self, student: Predictor, tested: answers.Scored | None) -> dict[str, Any]:
         framed, held = Batched(lambda pixels: pixels, student.input), self.task.scored
 
         def classes(run: Callable[[np.ndarray], np.ndarray], images: Dataset) -> np.ndarray:
@@ -137,10 +137,10 @@ def test_images(model: Predictor) -> Source | None:
     return source._replace(splits=parts) if "test" in parts else None
 
 
-def _tested(model: Predictor) -> predictor.Scored | None:
+def _tested(model: Predictor) -> answers.Scored | None:
     if source := test_images(model):
         rows = np.random.default_rng(0).permutation(source.splits["test"].size)[:_MOST_TESTED]
         source.splits["test"] = source.splits["test"].part(np.sort(rows))
         with contextlib.suppress(UsageError):
-            return predictor.score([model], source)
+            return answers.score([model], source)
     return None
