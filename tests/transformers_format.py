@@ -25,7 +25,7 @@ def write_dinov2(folder):
     tensors = {name: np.float32(rng.normal(0, 0.4, shape)) for name, shape in shapes.items()}
     folder.mkdir(exist_ok=True)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    config = {"model_type": "dinov2", "num_attention_heads": HEADS}
+    config = {"model_type": "dinov2", "num_attention_heads": HEADS, "patch_size": PATCH}
     (folder / "config.json").write_text(json.dumps(config))
     steps = {"image_mean": MEAN, "image_std": DEVIATION, "crop_size": {"height": 20, "width": 20}}
     (folder / "preprocessor_config.json").write_text(json.dumps(steps))

@@ -54,6 +54,9 @@ def from_file(name: str) -> keras.Model:
         shape = encoders.declared_shape(model) or (None, None, 3)
         if shape[2] is None or (shape[0] is None and shape[1]):
             raise ValueError(f"it takes images of shape {shape}")
+        if isinstance(model, keras.Sequential) and None in shape and model.built:
+            # Keras cannot load such a model again once it has been called at a fixed size.
+            model = keras.Model(model.inputs[0], model.outputs[0], name=model.name)
         model = encoders.as_encoder(model, shape)
     except Exception as error:  # Keras raises many kinds for a model that it cannot build
         raise UsageError(

@@ -178,5 +178,5 @@ def _write_saved_model(predictor: Predictor | DensePredictor, run_dir: Path) -> 
     try:
         export.write(predictor, "saved_model", folder)
     except UsageError as error:  # as with weights that have blown up; the run still has its result
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)
         log.warning(f"The run has no saved_model/. {error}")

@@ -102,7 +102,7 @@ class StudentEvaluator(Evaluator[Any]):
             at_shape(self.model.encoder, spec.shape), head, about.class_names
         )
         model = Predictor(lambda: self._classifier.inference_model(about), spec, about)
-        model.trained_on, model.reading = task.teacher.trained_on, task.teacher.reading
+        model.trained_on, model.reading = task.trained_on(), task.teacher.reading
         model.familiar = Familiar.of(
             lambda x: self._outputs(x)["embedding"], task.scored, task.train
         )

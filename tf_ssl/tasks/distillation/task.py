@@ -1,6 +1,7 @@
 """Chooses the student, and has the teacher answer as many views as its share of the time allows."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tf_ssl.data import sources, splits
 from tf_ssl.data.dataset import Dataset
 from tf_ssl.data.decoders.bands import resized
 from tf_ssl.data.groups import Groups
+from tf_ssl.data.layouts import files
 from tf_ssl.data.leaks import TrainedOn
 from tf_ssl.data.sampling import Labels
 from tf_ssl.data.spec import CacheSettings, Ranges, ReadingSettings
@@ -106,8 +108,11 @@ class Distillation(Task[DistillationConfig]):
         log.info(f"The teacher has answered {len(self.train):,} views of {len(pool):,} images.")
 
     def trained_on(self) -> TrainedOn:
-        """The student learns the teacher's labels at second hand."""
-        return self.teacher.trained_on
+        """The student learns the teacher's labels at second hand, and sees other pixels."""
+        record = self.teacher.trained_on
+        split = files.split_of(Path(), record.paths, [None] * len(record.paths))
+        images = sources.readable(split, self.config.input, CacheSettings(cache_gb=0))[0]
+        return TrainedOn.of(images, Groups("none")) | record if images else record
 
     def with_recipe(self) -> DistillationConfig:
         has_up = self.teachers_summary.get("has_up") is not False
