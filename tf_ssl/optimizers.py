@@ -172,9 +172,10 @@ class Muon(keras_compat.Optimizer):
 
     def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
         index, rate = self.index_of(variable), ops.cast(learning_rate, variable.dtype)
-        gradient = ops.add(ops.zeros_like(variable), ops.cast(gradient, variable.dtype))  # dense
+        weight = ops.convert_to_tensor(variable)
+        gradient = ops.add(ops.zeros_like(weight), ops.cast(gradient, weight.dtype))  # not sparse
         step = self._kernel_step if self._velocities[index] is None else self._adam_step
-        self.assign(variable, step(index, gradient, ops.convert_to_tensor(variable), rate))
+        self.assign(variable, step(index, gradient, weight, rate))
 
     def _kernel_step(self, index: int, gradient: Tensor, kernel: Tensor, rate: Tensor) -> Tensor:
         momentum = self._momenta[index] * self.momentum + gradient
