@@ -8,8 +8,10 @@ import math
 from keras import KerasTensor as Tensor
 from keras import ops
 
+from tf_ssl.data.spec import DECADES
+
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
-_LOG_SPAN = 8 * math.log(10)  # a spectrogram spans eight decades of power
+_LOG_SPAN = DECADES * math.log(10)  # of a spectrogram's power
 
 
 def jitter(images: Tensor, amounts_b4: Tensor, order_b4: Tensor) -> Tensor:

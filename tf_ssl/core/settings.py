@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import shlex
 import typing
 from collections.abc import Collection, Mapping
 from typing import Any, Self
@@ -111,6 +112,10 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
         f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
         for name, value in values.items()
     ]
+
+
+def as_command(name: str, values: Mapping[str, Any]) -> str:
+    return shlex.join(["python", "-m", f"tf_ssl.{name}", *as_flags(values)])
 
 
 def plain(value: Any) -> Any:

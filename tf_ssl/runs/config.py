@@ -72,7 +72,10 @@ class TrainingSettings(Settings):
         "Length of the run, in minutes from start to export. The schedule is fitted to it.",
         low=0.001,
     )
-    evaluations: int = setting("How often the run is scored after its start.", 5, low=1)
+    evaluations: int = setting(
+        "How often the run is scored after its start. The default is lower in a very short run.",
+        5, low=1,
+    )  # fmt: skip
     keep_best: bool = setting(
         "Keep the weights that score best on validation images, instead of the last. It is on for "
         "continued pretraining, where the starting weights compete too."

@@ -3,13 +3,12 @@
 import hashlib
 import json
 import re
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tf_ssl.core.errors import UsageError
-from tf_ssl.core.settings import as_flags, plain
+from tf_ssl.core.settings import as_command, as_flags, plain
 from tf_ssl.data.sources import lasting_name
 from tf_ssl.data.spec import FULL_RANGES, TABLE, InputSpec
 from tf_ssl.methods.table import METHODS, TASKS
@@ -19,7 +18,7 @@ from tf_ssl.runs import directory
 from tf_ssl.runs.config import RUNTIME, SOURCES, DataSettings
 
 NAMES_IN_A_TRANSFER = {"method": "task", "run_dir": "output"}
-_MAY_MOVE = "group_by", "teacher"
+_NOT_FIXED = (*RUNTIME, "teacher")  # a teacher may be moved
 _FRAMING = ("framing", "decoded_side")
 _SET_BY_AN_ENCODER = ("encoder", "image_size", "image_width", "view_size", "normalization")
 
@@ -35,7 +34,7 @@ class Request(NamedTuple):
         if self.stored is None:
             return configs.config_of(with_encoder_file(self.given) | {"run_dir": self.run_dir})
         values = {name: value for name, value in self.stored.items() if name not in RUNTIME}
-        values |= {k: v for k, v in self.given.items() if k in (*RUNTIME, *SOURCES, *_MAY_MOVE)}
+        values |= {k: v for k, v in self.given.items() if k in (*_NOT_FIXED, *SOURCES, "group_by")}
         if (start := self.run_dir / directory.START_ENCODER).exists():
             values["encoder"] = start
         return configs.config_of(values | {"run_dir": self.run_dir})
@@ -73,7 +72,7 @@ def make(given: Mapping[str, Any]) -> Request:
         f"{_text(name, value)} differs from its {_text(name, stored.get(name))}"
         for name, value in given.items()
         if value not in (stored.get(name), stored["requested"].get(name))
-        and name not in (*RUNTIME, "teacher")  # which may move
+        and name not in _NOT_FIXED
         and not (name in SOURCES and stored.get(name))
         and not (name == "group_by" and _may_replace(value, stored[name]))
     ]
@@ -106,9 +105,8 @@ def absolute(values: Mapping[str, Any]) -> dict[str, Any]:
 def command_for(values: Mapping[str, Any]) -> str:
     """Returns the command line that starts a run with these settings."""
     if values.get("method") not in TASKS:
-        return shlex.join(["python", "-m", "tf_ssl.train", *as_flags(values)])
-    renamed = {NAMES_IN_A_TRANSFER.get(name, name): value for name, value in values.items()}
-    return shlex.join(["python", "-m", "tf_ssl.transfer", *as_flags(renamed)])
+        return as_command("train", values)
+    return as_command("transfer", {NAMES_IN_A_TRANSFER.get(k, k): v for k, v in values.items()})
 
 
 def with_encoder_file(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -63,9 +63,7 @@ def with_encoder(config: C, side: int, count: int, on_gpu: bool) -> C:
 
 
 def for_transformer(config: C) -> C:
-    """These go before the defaults of any family."""
-    chosen = TRANSFORMER_PACE | {"optimizer": "adamw", "schedule": "cosine", "warmup": 0.05}
-    return config.with_defaults(**chosen).replace(given=config.given | chosen.keys())
+    return _settled(config, optimizer="adamw", schedule="cosine", warmup=0.05, **TRANSFORMER_PACE)
 
 
 def image_size(encoder: str, side: int, on_gpu: bool) -> int:
@@ -186,6 +184,11 @@ def _with_muon(config: C, **more: Any) -> C:
     chosen = {"optimizer": "muon", "schedule": "cosine", "warmup": 0.05, **more}
     if not config.given.isdisjoint(("drops", "drop_factors")):
         del chosen["schedule"]
+    return _settled(config, **chosen)
+
+
+def _settled(config: C, **chosen: Any) -> C:
+    """Takes defaults that no later default may replace."""
     return config.with_defaults(**chosen).replace(given=config.given | chosen.keys())
 
 

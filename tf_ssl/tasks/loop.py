@@ -158,7 +158,8 @@ def _choose_length(
     config = task.config
     if config.steps or config.epochs:
         count = config.steps or math.ceil(config.epochs * task.steps_per_epoch)
-        return _Length(count, config.evaluations)
+        usual = max(min(config.evaluations, count // _FEWEST_STEPS), 1)
+        return _Length(count, config.with_defaults(evaluations=usual).evaluations)
     most, minutes = defaults.length(config, task.steps_per_epoch, task.devices.on_gpu)
     # Where nobody set the minutes, slow reading must not cost training time.
     budget = (budget if config.minutes else Budget()).of_minutes(

@@ -23,9 +23,9 @@ _SHORTEST, _LONGEST = 0.5, 4.0  # seconds of a window
 def settings_for(source: Source, channels: tuple[int, ...] | None = None) -> dict[str, Any]:
     """Returns the fields of an `InputSpec` for this kind of file. Photos need none."""
     split = source.splits.get("train") or next(iter(source.splits.values()))
-    kinds = collections.Counter(map(kind_of, split.names))
-    kind = max(("photo", "array", "sound"), key=kinds.__getitem__)
-    split = split.part(np.flatnonzero([kind_of(name) == kind for name in split.names]))
+    kinds = [*map(kind_of, split.names)]
+    kind = max(("photo", "array", "sound"), key=kinds.count)
+    split = split.part(np.flatnonzero([each == kind for each in kinds]))
     if kind == "sound":
         if channels:
             raise UsageError("`channels` is for images. The channels of a recording are averaged.")

@@ -3,17 +3,18 @@
 import keras
 from keras import layers, ops
 
+from tf_ssl.data.spec import DECADES
 from tf_ssl.networks.published import vit
 
 BANDS = 80
-_DECADES, _USUAL_PEAK = 8, 1.0  # the span from black to white, and the log power of loud speech
+_USUAL_PEAK = 1.0  # the log power of loud speech
 
 
 def whisper(design: vit.Architecture) -> keras.Model:
     """Returns an encoder from a spectrogram, [B, 80, T, 1], to the mean of its frames' features."""
     pixels = keras.Input((BANDS, None, 1), name="pixels")
-    offset = (_USUAL_PEAK - _DECADES + 4) / 4
-    x = layers.Rescaling(_DECADES / 255 / 4, offset, dtype="float32", name="normalize")(pixels)
+    offset = (_USUAL_PEAK - DECADES + 4) / 4
+    x = layers.Rescaling(DECADES / 255 / 4, offset, dtype="float32", name="normalize")(pixels)
     x = layers.Permute((2, 1))(ops.flip(x[..., 0], axis=1))
     for number in (1, 2):  # which is also the stride
         convolve = layers.Conv1D(design.width, 3, number, activation="gelu", name=f"conv{number}")

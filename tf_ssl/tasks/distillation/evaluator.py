@@ -13,7 +13,6 @@ from sklearn.preprocessing import normalize
 from tf_ssl.analysis.familiarity import Familiar
 from tf_ssl.core import storage
 from tf_ssl.core.errors import UsageError
-from tf_ssl.data import sources
 from tf_ssl.data.dataset import Dataset
 from tf_ssl.data.listing import Source
 from tf_ssl.evaluation import calibration, inference, scoring
@@ -63,7 +62,7 @@ class StudentEvaluator(Evaluator[Any]):
             | {"megabytes": models.megabytes(student.network)}
             | {"milliseconds": student.batched.milliseconds()},
         ]
-        tested = [_tested(each) for each in (teacher, student)]
+        tested = [_tested(each, self.task.teachers_test) for each in (teacher, student)]
         for row, scored in zip(rows, tested, strict=True):
             row["accuracy"] = scored and scored.result["score"]
         if self._tries_int8:
@@ -127,20 +126,10 @@ class StudentEvaluator(Evaluator[Any]):
         return row
 
 
-def test_images(model: Predictor) -> Source | None:
-    """Returns the test split beside the teacher's labels, if there is one."""
-    if not (model.metadata and sources.exists(model.metadata.data)):
-        return None
-    source = sources.open_source(model.metadata.data)
-    # The model's own record knows its training images, so they need not be read.
-    parts = source.splits | {"train": source.splits["train"].part(np.zeros(0, int))}
-    return source._replace(splits=parts) if "test" in parts else None
-
-
-def _tested(model: Predictor) -> answers.Scored | None:
-    if source := test_images(model):
+def _tested(model: Predictor, source: Source | None) -> answers.Scored | None:
+    if source:
         rows = np.random.default_rng(0).permutation(source.splits["test"].size)[:_MOST_TESTED]
-        source.splits["test"] = source.splits["test"].part(np.sort(rows))
+        sample = source.splits | {"test": source.splits["test"].part(np.sort(rows))}
         with contextlib.suppress(UsageError):
-            return answers.score([model], source)
+            return answers.score([model], source._replace(splits=sample))
     return None

@@ -1,6 +1,7 @@
 """Chooses the student, and has the teacher answer as many views as its share of the time allows."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from tf_ssl.data.decoders.bands import resized
 from tf_ssl.data.groups import Groups
 from tf_ssl.data.layouts import files
 from tf_ssl.data.leaks import TrainedOn
+from tf_ssl.data.listing import Source
 from tf_ssl.data.sampling import Labels
 from tf_ssl.data.spec import CacheSettings, Ranges, ReadingSettings
 from tf_ssl.methods.distill import Distill
@@ -26,7 +28,7 @@ from tf_ssl.runs.config import DistillationConfig, FrozenConfig
 from tf_ssl.runs.finished import Run
 from tf_ssl.serving.predictor import Predictor
 from tf_ssl.tasks import building, defaults, initial_encoder, inputs
-from tf_ssl.tasks.distillation.evaluator import StudentEvaluator, test_images
+from tf_ssl.tasks.distillation.evaluator import StudentEvaluator
 from tf_ssl.tasks.task import Task
 
 # Of the time. Further views only help a student that has time for many epochs.
@@ -61,11 +63,15 @@ class Distillation(Task[DistillationConfig]):
 
     def choose_input(self, listed: inputs.Listed) -> bool:
         config, on_gpu = self.config, self.devices.on_gpu
-        self.teacher, self.teachers_summary = _teacher(
-            config, listed, on_gpu, not self.request.stored
-        )
-        if self.teacher.metadata and not config.classifier:  # which a resumed run must find again
-            config = config.replace(classifier=Run.open(config.teacher).classifier().name)
+        if catalog.find(config.teacher):
+            source, self.teachers_summary = listed.sources["data"], dict[str, Any]()
+            self.teacher = initial_encoder.predictor(config.teacher, None, source, on_gpu)
+        else:
+            run = Run.open(config.teacher)
+            if not (config.classifier or self.request.stored) and run.classifiers():
+                config = config.replace(classifier=run.classifier().name)  # for a resumed run too
+            self.teacher, self.teachers_summary = _teacher(run, config.classifier), run.summary
+        self.teacher.reading = ReadingSettings.pick(CacheSettings.pick(config))
         spec = self.teacher.input
         config = config.with_defaults(framing=spec.framing, **Ranges.pick(spec).as_dict())
         config = config.replace(**spec.like())
@@ -80,7 +86,8 @@ class Distillation(Task[DistillationConfig]):
     def split(self) -> None:
         self.config = config = self.config.with_defaults(held_out=0.1)
         pool = self.data.splits["train"]
-        if (test := test_images(self.teacher)) and (source := test.splits["test"]).size:
+        self.teachers_test = _test_images(self.teacher)
+        if self.teachers_test and (source := self.teachers_test.splits["test"]).size:
             scored = sources.readable(source, pool.store.spec, config)[0]
             rule = self.teacher.trained_on.group_by or "none"
             pool = splits.apart_from(pool, scored, Groups(rule, self.teacher.class_names, (), True))
@@ -108,6 +115,10 @@ class Distillation(Task[DistillationConfig]):
         log.info(f"The teacher has answered {len(self.train):,} views of {len(pool):,} images.")
 
     def trained_on(self) -> TrainedOn:
+        return self._taught_at_second_hand
+
+    @functools.cached_property
+    def _taught_at_second_hand(self) -> TrainedOn:
         """The student learns the teacher's labels at second hand, and sees other pixels."""
         record = self.teacher.trained_on
         split = files.split_of(Path(), record.paths, [None] * len(record.paths))
@@ -161,24 +172,25 @@ def _corner(pixels: np.ndarray, view: int) -> np.ndarray:
     return np.ascontiguousarray(corner[..., ::-1, :] if view > 4 else corner)
 
 
-def _teacher(
-    config: DistillationConfig, listed: inputs.Listed, on_gpu: bool, is_new: bool
-) -> tuple[Predictor, dict[str, Any]]:
-    if catalog.find(config.teacher):
-        model, summary = (
-            initial_encoder.predictor(config.teacher, None, listed.sources["data"], on_gpu),
-            {},
-        )
+def _teacher(run: Run, classifier: str | None) -> Predictor:
+    if classifier:
+        model = models.classifier_of(run.classifier(classifier), run)
     else:
-        summary, stored = (run := Run.open(config.teacher)).summary, None
-        if config.classifier or (is_new and run.classifiers()):
-            stored = run.classifier(config.classifier)
-        model = models.classifier_of(stored, run) if stored else models.encoder_of(run)
-        if isinstance(run.config, FrozenConfig) and model.cached_as:
-            model.cached_as = run.config.cached_as()  # in the precision that auto embedded in
-        model.trained_on |= manifest.encoder_trained_on(run.encoder_file)
-    model.reading = ReadingSettings.pick(CacheSettings.pick(config))
-    return model, summary
+        model = models.encoder_of(run)
+    if isinstance(run.config, FrozenConfig) and model.cached_as:
+        model.cached_as = run.config.cached_as()  # in the precision that auto embedded in
+    model.trained_on |= manifest.encoder_trained_on(run.encoder_file)
+    return model
+
+
+def _test_images(teacher: Predictor) -> Source | None:
+    """Returns the test split beside the teacher's labels, if there is one."""
+    if not (teacher.metadata and sources.exists(teacher.metadata.data)):
+        return None
+    source = sources.open_source(teacher.metadata.data)
+    # The teacher's own record knows its training images, so they need not be read.
+    parts = source.splits | {"train": source.splits["train"].part(np.zeros(0, int))}
+    return source._replace(splits=parts) if "test" in parts else None
 
 
 def _student(config: DistillationConfig, classes: int) -> str:

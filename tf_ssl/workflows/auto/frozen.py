@@ -4,10 +4,8 @@ Each call with other labels, another pool or more time is a new round, which add
 """
 
 import functools
-import shlex
 import shutil
 from operator import or_
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +13,7 @@ from tf_ssl.analysis.familiarity import Familiar
 from tf_ssl.core.budget import Budget
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import log, report_left_out, report_skipped
-from tf_ssl.core.settings import as_flags
+from tf_ssl.core.settings import as_command
 from tf_ssl.data import cache, sources, splits
 from tf_ssl.data.dataset import Dataset
 from tf_ssl.data.decoders import kinds
@@ -66,7 +64,7 @@ class Round:
         if not asked.stored:
             kind = kinds.settings_for(labeled, call.channels)
             count = self.pool.size + train.size * bool(call.labeled)
-            size = {"image_size": _side(count, call.minutes / (1 + bool(call.max_mb)), devices)}
+            size = {"image_size": _side(count, call.minutes_to_fit, devices)}
             fixed = {"image_size": BANDS} if kind.get("seconds") else {}
             config = config_of(size | asked.given | own | kind | fixed)
         config = config.replace(data=call.data, labeled=call.labeled, minutes=call.minutes)
@@ -194,7 +192,7 @@ class Round:
             "unlabelled_images": len(pool.images),
             "has_up": pool.has_up,
             "skipped": list({x["path"]: x for x in self.data.skipped + embedder.skipped}.values()),
-            "command": _command(request.absolute(given)),
+            "command": as_command("auto", request.absolute(given)),
             "inputs": self.inputs if is_whole else None,
             "verdict": "The images have no labels yet, so there is no classifier.",
             "classifier": None,
@@ -222,7 +220,7 @@ class Round:
                 head,
                 self.data.class_names,
                 self.call,
-                _command(again),
+                as_command("auto", again),
             )
         reporting.write(run_dir, summary)
         directory.finish(run_dir, summary)
@@ -269,10 +267,6 @@ def _side(images: int, minutes: float, devices: Devices) -> int:
     """A closer look helps, but less than seeing all of the images does."""
     has_time = images <= _LARGE_PER_MINUTE * minutes * processor.relative_speed()
     return _LARGE if devices.on_gpu or has_time else _SMALL
-
-
-def _command(settings: dict[str, Any]) -> str:
-    return shlex.join(["python", "-m", "tf_ssl.auto", *as_flags(settings)])
 
 
 def _with_fewer(source: Source, most: int, seed: int) -> Source:

@@ -44,3 +44,8 @@ class AutoConfig(CacheSettings, OverwriteSettings, Config):
     channels: tuple[int, ...] | None = setting_of(InputSpec, "channels")
     group_by: str = setting_of(DataSettings, "group_by")
     seed: int = setting_of(DataSettings, "seed")
+
+    @property
+    def minutes_to_fit(self) -> float:
+        """The other half goes to a student, if there may be one."""
+        return self.minutes / (2 if self.max_mb else 1)

@@ -47,7 +47,7 @@ def auto(config: AutoConfig, budget: Budget) -> Outcome:
     if config.format != "none":
         metadata.format_of("", config.format)
     given = {name: getattr(config, name) for name in config.given - _NOT_OF_THE_RUN}
-    minutes = config.minutes / (2 if config.max_mb else 1)
+    minutes = config.minutes_to_fit
     given["minutes"] = round(_SHARE_FOR_PRETRAINING * minutes, 4)
     given["held_out"] = splits.SHARE_OF_FEW_LABELS
     stored = directory.read_config(run_dir := request.run_dir_of(given))
