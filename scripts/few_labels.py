@@ -36,9 +36,9 @@ def the_script(folder: Path) -> float:
     return LogisticRegression(max_iter=1000).fit(*embedded("labelled")).score(*embedded("test"))
 
 
-def ours(folder: Path, run_dir: Path, minutes: float, format: str) -> dict[str, Any]:
+def ours(folder: Path, run_dir: Path, minutes: float, **settings: Any) -> dict[str, Any]:
     began = time.monotonic()
-    model = tf_ssl.fit(folder / "pool", folder / "labelled", minutes, run_dir, format=format)
+    model = tf_ssl.fit(folder / "pool", folder / "labelled", minutes, run_dir, **settings)
     row: dict[str, Any] = {"minutes": (time.monotonic() - began) / 60}
     row["stated"] = [round(100 * end) for end in _latest(run_dir).get("interval", [])]
     answers = model.predict(folder / "test")
@@ -69,6 +69,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=5)
     parser.add_argument("--out", type=Path, default=Path("runs/few_labels"))
     parser.add_argument("--format", default="saved_model", help="none leaves the export out")
+    parser.add_argument("--image_size", type=int, help="by default, auto chooses it")
     parser.add_argument("--noscript", action="store_true", help="leave the script out")
     options = parser.parse_args()
     shares = ["script", "auto", "sure", "right when sure", "unfamiliar"]
@@ -77,7 +78,8 @@ def main() -> None:
         run_dir = options.out / f"{folder.name}-{options.minutes:g}"
         if not (kept := Path(f"{run_dir}.json")).exists():
             shutil.rmtree(run_dir, ignore_errors=True)  # its features stay in the cache
-            row = ours(folder, run_dir, options.minutes, options.format)
+            settings = {"format": options.format, "image_size": options.image_size}
+            row = ours(folder, run_dir, options.minutes, **settings)
             kept.write_text(
                 json.dumps(row | ({} if options.noscript else {"script": the_script(folder)}))
             )

@@ -102,7 +102,11 @@ def tiny_networks(tmp_path, monkeypatch):
 
     def load(name):
         keras.utils.set_random_seed(0)
-        return real(f"hf:{tmp_path / 'vit'}") if name == catalog.DINOV2 else tiny_encoder(None)
+        if name == catalog.DINOV2:
+            return real(f"hf:{tmp_path / 'vit'}")
+        pixels = keras.Input((None, None, 3))
+        maps = keras.layers.Identity(name="stage2_out")(tiny_encoder(None, pooled=False)(pixels))
+        return keras.Model(pixels, keras.layers.GlobalAveragePooling2D()(maps))
 
     real = hub.load
     write_dinov2(tmp_path / "vit")

@@ -161,4 +161,7 @@ def test_auto_sets_a_pretrained_network_against_byol_from_scratch(monkeypatch):
         run_dir=["run"], data="pool", protocol="compare", minutes=0.01, per_class=[9]
     )
     assert any("SLA" in each["name"] for each in result["candidates"])
-    assert "data:audio/wav" in Path("run/label.html").read_text()
+    page = Path("run/label.html").read_text()
+    assert "data:audio/wav" in page
+    assert " recordings</h1>" in page
+    assert "accuracy on recordings like these" in Path("run/report.html").read_text()

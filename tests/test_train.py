@@ -226,3 +226,9 @@ def test_slow_batch_norm_ends_a_short_run_with_the_datas_statistics(method, run,
     done = run(*flags, "--steps=40", "--evaluations=1")
     (norm,) = batch_norms(keras.saving.load_model(done.folder / "encoder.keras"))
     assert norm.moving_mean.numpy().min() > 40  # of pixels; its own pace would reach 10 at most
+
+
+def test_a_very_short_run_is_scored_once_unless_more_is_asked_for(run, tiny, colours):
+    for flags, scored in (([], [0, 4]), (["--evaluations=2"], [0, 2, 4])):
+        lines = run(tiny, f"--data={colours}", "--steps=4", *flags).metrics
+        assert [line["step"] for line in lines if line["kind"] == "evaluation"] == scored

@@ -4,14 +4,14 @@ import zipfile
 import keras
 import numpy as np
 import pytest
-from helpers import pixels
+from helpers import assert_all_close, pixels
 from scenes import write_scenes
 from transformers_format import tokens, write_dinov2
 
 import tf_ssl
 from tf_ssl import transfer
-from tf_ssl.networks import encoders
-from tf_ssl.networks.published import vit
+from tf_ssl.networks import catalog, encoders, pretrained
+from tf_ssl.networks.published import hub, vit
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +25,28 @@ def test_the_tokens_equal_those_of_numpy_at_any_size(dinov2, size):
     _, tensors, encoder = dinov2
     expected = tokens(tensors, images := pixels(2, size))
     np.testing.assert_allclose(encoder(images), expected[:, 0], atol=1e-4)
-    both = np.hstack([expected[:, 0], expected[:, 1:].mean(axis=1)])
-    np.testing.assert_allclose(vit.with_patch_mean(encoder)(images), both, atol=1e-4)
+    earlier = tokens(tensors, images, blocks=0)
+    parts = expected[:, 0], expected[:, 1:], earlier[:, 1:]
+    assert_all_close(vit.with_patch_tokens(encoder)(images), parts, atol=1e-4)
+
+
+def test_autos_features_are_the_means_that_the_manual_names(dinov2, monkeypatch):
+    convolutional, images = tf_ssl.resnet("resnet18", small_stem=False), pixels(2, 96)
+    monkeypatch.setattr(
+        hub, "load", {catalog.DINOV2: dinov2[2], catalog.RESNET50: convolutional}.get
+    )
+    model, kinds = pretrained.dinov2_with_resnet(96)
+    last, earlier = (tokens(dinov2[1], images[:, 6:90, 6:90], blocks) for blocks in (1, 0))
+    maps = tf_ssl.backbone(convolutional)(keras.ops.image.resize(np.float32(images), (80, 80)))
+    expected = [
+        last[:, 0],
+        last[:, 1:].mean(axis=1),
+        np.mean(maps["stride_32"], axis=(1, 2)),
+        earlier[:, 1:].reshape(2, 21, 21, -1)[:, 5:16, 5:16].mean(axis=(1, 2)),
+        np.mean(maps["stride_16"][:, 1:4, 1:4], axis=(1, 2)),
+    ]
+    assert [width for width, _ in kinds] == [each.shape[1] for each in expected]
+    np.testing.assert_allclose(model(images), np.hstack(expected), atol=1e-3, rtol=1e-4)
 
 
 def test_it_trains_with_byol_and_sla_and_ships_as_stock_keras_in_every_format(

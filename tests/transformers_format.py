@@ -44,7 +44,7 @@ def bicubic(size):
     return matrix
 
 
-def tokens(tensors, images):
+def tokens(tensors, images, blocks=1):
     def dense(x, name):
         return x @ tensors[f"{name}.weight"].reshape(-1, x.shape[-1]).T + tensors[f"{name}.bias"]
 
@@ -65,6 +65,8 @@ def tokens(tensors, images):
     )
     x = dense(x, "embeddings.patch_embeddings.projection") + grid.reshape(h * w, -1)
     x = np.concatenate([(tensors["embeddings.cls_token"] + positions[0]).repeat(count, 0), x], 1)
+    if not blocks:
+        return norm(x, "layernorm")
     q, k, v = (
         dense(norm(x, f"{block}norm1"), f"{block}attention.attention.{name}").reshape(
             count, -1, HEADS, WIDTH // HEADS

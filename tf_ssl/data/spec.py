@@ -123,6 +123,11 @@ class InputSpec(Ranges):
         return bool(self.seconds)
 
     @property
+    def noun(self) -> str:
+        """What the inputs are called, in the plural."""
+        return "recordings" if self.is_sound else "images"
+
+    @property
     def hop(self) -> int:
         """The samples between two frames of a spectrogram. Fewer bands take fewer frames."""
         return round(160 * 80 / self.height)

@@ -3,11 +3,12 @@
 from pathlib import Path
 
 import keras
+from keras import KerasTensor as Tensor
 from keras import layers
 
 from tf_ssl.core.errors import UsageError, first_line
 from tf_ssl.core.keras_compat import all_layers
-from tf_ssl.networks import catalog, encoders
+from tf_ssl.networks import catalog, encoders, resnet
 from tf_ssl.networks.published import hub, vit
 from tf_ssl.networks.published.hub import Unavailable
 
@@ -29,17 +30,30 @@ def pretrained(name: str) -> keras.Model:
 def dinov2_with_resnet(side: int) -> tuple[keras.Model, list[tuple[int, float]]]:
     """Returns both networks' features side by side, and the width and the weight of each kind.
 
-    The kinds are the class token, the mean patch token and the ResNet's. The ResNet sees the whole
-    image, and DINOv2 has a closer look at the middle seven eighths.
+    The ResNet sees the whole image, and DINOv2 has a closer look at the middle seven eighths. Their
+    earlier layers are less bound to everyday photos, which helps with cells or views from above.
     """
     transformer, pixels = hub.load(catalog.DINOV2), keras.Input((side, side, 3), name="pixels")
     patch = transformer.get_layer("patches").strides[0]
-    closer = layers.CenterCrop(*[max(round(7 / 8 * side / patch), 1) * patch] * 2)(pixels)
+    grid = max(round(7 / 8 * side / patch), 1)
+    closer = layers.CenterCrop(grid * patch, grid * patch)(pixels)
     whole = layers.Resizing(*[round(5 / 6 * side)] * 2)(pixels)
-    parts = [vit.with_patch_mean(transformer)(closer), hub.load(catalog.RESNET50)(whole)]
-    model = keras.Model(pixels, layers.Concatenate()(parts), name="dinov2-and-resnet50")
-    token, pooled = transformer.output_shape[-1], parts[1].shape[-1]
-    return model, [(token, 1.0), (token, 0.5), (pooled, 0.6)]
+    class_token, patch_tokens, earlier_tokens = vit.with_patch_tokens(transformer)(closer)
+    pooled, earlier_map = resnet.with_third_stage(hub.load(catalog.RESNET50))(whole)
+    kinds = [
+        (class_token, 1.0),
+        (layers.GlobalAveragePooling1D()(patch_tokens), 0.5),
+        (pooled, 0.6),
+        (_mean_of_middle(layers.Reshape((grid, grid, -1))(earlier_tokens)), 0.35),
+        (_mean_of_middle(earlier_map), 0.45),
+    ]
+    features = layers.Concatenate()([each for each, _ in kinds])
+    model = keras.Model(pixels, features, name="dinov2-and-resnet50")
+    return model, [(each.shape[-1], weight) for each, weight in kinds]
+
+
+def _mean_of_middle(maps: Tensor) -> Tensor:
+    return layers.GlobalAveragePooling2D()(layers.Cropping2D(round(maps.shape[1] / 4))(maps))
 
 
 def whisper_for(shape: tuple[int, int, int]) -> tuple[keras.Model, list[tuple[int, float]]]:

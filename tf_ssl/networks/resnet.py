@@ -99,6 +99,12 @@ def by_name(name: str, size: int, any_size: bool, normalization: str, channels: 
     return resnet(name, side, small_stem=is_small, normalization=normalization, channels=channels)
 
 
+def with_third_stage(model: keras.Model) -> keras.Model:
+    """Returns a ResNet that gives its pooled features, and the map that its third stage ends in."""
+    *_, last = (each for each in model.layers if each.name.startswith("stage2_"))
+    return keras.Model(model.input, [model.output, last.output], name=model.name)
+
+
 def silence_branches(model: keras.Model) -> None:
     """Sets the last batch-norm scale of each block to 0, so that it starts as its shortcut."""
     found = ((re.fullmatch(r"(stage\d+_block\d+)_\d_norm", x.name), x) for x in model.layers)

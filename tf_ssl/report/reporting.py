@@ -49,6 +49,7 @@ def write(run_dir: Path, summary: Mapping[str, Any]) -> None:
         shown,
         name=run_dir.resolve().name,
         config=config,
+        noun=spec.noun,
         summary=summary,
         verdict=outcome.verdict_text(summary) if is_trained else summary["verdict"],
         remarks=outcome.remarks(summary) if is_trained else [],

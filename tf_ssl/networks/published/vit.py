@@ -53,12 +53,19 @@ def vit(design: Architecture, normalization: tuple[Sequence[float], ...]) -> ker
     return keras.Model(pixels, tokens_btd[:, 0], name="vit")
 
 
-def with_patch_mean(encoder: keras.Model) -> keras.Model:
-    """Returns a transformer that gives its class token and, beside it, the mean patch token."""
-    tokens_btd = encoder.get_layer("tokens").output
-    first = encoder.get_layer("learned_tokens").units // tokens_btd.shape[-1]
-    both = [tokens_btd[:, 0], layers.GlobalAveragePooling1D()(tokens_btd[:, first:])]
-    return keras.Model(encoder.input, layers.Concatenate()(both), name=encoder.name)
+def with_patch_tokens(encoder: keras.Model) -> keras.Model:
+    """Returns a transformer that gives its class token, its patch tokens, and earlier ones.
+
+    The earlier ones have passed three quarters of the blocks, and then a copy of the last norm.
+    """
+    norm = encoder.get_layer("tokens")
+    first = encoder.get_layer("learned_tokens").units // norm.output.shape[-1]
+    starts = [each.input for each in encoder.layers if each.name.endswith("_norm1")]
+    copy = layers.LayerNormalization(epsilon=norm.epsilon, name="earlier_tokens")
+    earlier_btd = copy(starts[3 * len(starts) // 4])
+    copy.set_weights(norm.get_weights())
+    outputs = [norm.output[:, 0], norm.output[:, first:], earlier_btd[:, first:]]
+    return keras.Model(encoder.input, outputs, name=encoder.name)
 
 
 def found_in(model: keras.Model, layer: str = "learned_tokens") -> keras.Model | None:

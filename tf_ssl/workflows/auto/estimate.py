@@ -80,7 +80,7 @@ def fit(
         )
         gain = (
             f"The {is_new.sum():,} new labels take the score from {old:.1%} to {new:.1%}, on the "
-            f"same {len(scored):,} images."
+            f"same {len(scored):,} {scored.store.spec.noun}."
         )
     if (is_ordinary := ~np.isin(scored.digests, proposed)).sum() >= _FEWEST_ORDINARY:
         scored, logits = scored[is_ordinary], {k: each[is_ordinary] for k, each in logits.items()}
@@ -89,15 +89,15 @@ def fit(
 
 def result(labels: Labels, fitted: Fitted, other_networks: dict[str, float]) -> dict[str, Any]:
     """Returns the scores as an evaluation holds them. Some images must have been scored."""
-    scored, count = fitted.scored, len(labels.train)
+    scored, count, noun = fitted.scored, len(labels.train), fitted.scored.store.spec.noun
     found = metrics.summary(
         labels.metric, fitted.logits[fitted.name], scored.labels, labels.class_names
     )
     metric = wording.METRIC_NAMES[labels.metric].lower().removesuffix(" accuracy")
     how = "on held-out" if labels.test else f"by cross-validation on {len(scored):,} labelled"
     verdict = (
-        f"Expected {metric} accuracy on images like these: {wording.with_interval(found)}, "
-        f"measured {how} images. Kept: {fitted.name}. {fitted.gain}"
+        f"Expected {metric} accuracy on {noun} like these: {wording.with_interval(found)}, "
+        f"measured {how} {noun}. Kept: {fitted.name}. {fitted.gain}"
     )
     probes = "; ".join(f"{name}, {score:.1%}" for name, score in other_networks.items())
     return found | {

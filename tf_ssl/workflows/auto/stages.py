@@ -84,7 +84,7 @@ def auto(config: AutoConfig, budget: Budget) -> Outcome:
     lines = [_export(done, run_dir, config, encoder), *_stale_exports(done, run_dir)]
     lines.append(f"Report: {run_dir / 'report.html'}")
     if (page := run_dir / "label.html").exists():
-        lines.append(f"To label the images that would help most, open {page}")
+        lines.append(f"To add the labels that would help most, open {page}")
     return done._replace(written="\n".join(filter(None, lines)))
 
 
