@@ -18,10 +18,12 @@ from playwright.sync_api import sync_playwright
 import tf_ssl
 from tf_ssl import audit, auto, train
 from tf_ssl.analysis.propagation import FeatureSpace, can_tell_apart
+from tf_ssl.core.keras_compat import all_layers
 from tf_ssl.data import class_splits, sources
 from tf_ssl.data.groups import Groups
 from tf_ssl.data.spec import CacheSettings
 from tf_ssl.evaluation.feature_cache import FeatureCache
+from tf_ssl.training import processor
 from tf_ssl.workflows.auto import heads
 from tf_ssl.workflows.auto.embedding import Embedder
 
@@ -154,6 +156,18 @@ def test_test_images_are_scored_and_change_nothing_that_is_learned(colours, tmp_
     second = fit("second")
     assert second.verdict != first.verdict
     np.testing.assert_array_equal(*(each.predict("more").probabilities for each in (first, second)))
+
+
+def test_features_in_bfloat16_give_a_float32_model_that_agrees(colours, monkeypatch):
+    write_colours(Path("labelled"), 5, 20)
+    found = []
+    for precision in ("float32", "mixed_bfloat16"):
+        monkeypatch.setattr(processor, "fastest_precision", lambda own=precision: own)
+        model = tf_ssl.fit(colours, "labelled", run_dir=precision, image_size=16, format="none")
+        assert json.loads(Path(precision, "config.json").read_text())["precision"] == precision
+        assert {each.compute_dtype for each in all_layers(model.keras_model)} == {"float32"}
+        found.append(model.predict(colours / "test").labels)
+    assert np.mean(np.array(found[0]) == found[1]) > 0.9
 
 
 def test_one_label_a_class_and_no_time_still_give_a_model_and_claim_nothing(colours, tmp_path):
