@@ -23,15 +23,21 @@ from tf_ssl.networks.catalog import DINOV2
 from tf_ssl.runs.directory import read_evaluations
 
 
+_FEATURES: dict[bytes, np.ndarray] = {}  # by a file's content, as draws share their test images
+
+
 def the_script(folder: Path) -> float:
     """The class token of the middle 224 pixels of 256, and scikit-learn's defaults."""
     encoder = tf_ssl.pretrained(DINOV2)
 
-    def embedded(split: str) -> tuple[np.ndarray, list[str]]:
+    def embedded(split: str) -> tuple[list[np.ndarray], list[str]]:
         files = sorted(folder.glob(f"{split}/*/*"))
-        squares = (ImageOps.fit(Image.open(file).convert("RGB"), (256, 256)) for file in files)
-        pixels = np.array([each.crop((16, 16, 240, 240)) for each in squares], np.float32)
-        return encoder.predict(pixels, 16, verbose=0), [file.parent.name for file in files]
+        if new := [file for file in files if file.read_bytes() not in _FEATURES]:
+            squares = (ImageOps.fit(Image.open(file).convert("RGB"), (256, 256)) for file in new)
+            pixels = np.array([each.crop((16, 16, 240, 240)) for each in squares], np.float32)
+            found = encoder.predict(pixels, 16, verbose=0)
+            _FEATURES.update(zip(map(Path.read_bytes, new), found, strict=True))
+        return [_FEATURES[file.read_bytes()] for file in files], [x.parent.name for x in files]
 
     return LogisticRegression(max_iter=1000).fit(*embedded("labelled")).score(*embedded("test"))
 
@@ -79,11 +85,10 @@ def main() -> None:
         if not (kept := Path(f"{run_dir}.json")).exists():
             shutil.rmtree(run_dir, ignore_errors=True)  # its features stay in the cache
             settings = {"format": options.format, "image_size": options.image_size}
-            row = ours(folder, run_dir, options.minutes, **settings)
-            kept.write_text(
-                json.dumps(row | ({} if options.noscript else {"script": the_script(folder)}))
-            )
+            kept.write_text(json.dumps(ours(folder, run_dir, options.minutes, **settings)))
         row = json.loads(kept.read_text())
+        if not (options.noscript or "script" in row):
+            kept.write_text(json.dumps(row := row | {"script": the_script(folder)}))
         cells = [folder.name, *(f"{100 * row[name]:.1f}" if name in row else "" for name in shares)]
         cells += [
             "-".join(map(str, row["stated"])),

@@ -4,6 +4,9 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import tf_ssl  # noqa: F401  (before TensorFlow, so that this process computes as its children do)
+
+# isort: split
 import hypothesis
 import keras
 import pytest

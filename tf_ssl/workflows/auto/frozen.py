@@ -40,7 +40,8 @@ from tf_ssl.workflows.auto.networks import Network
 from tf_ssl.workflows.auto.settings import AutoConfig
 
 _SMALL, _LARGE = 192, 256  # pixels
-_LARGE_PER_MINUTE = 60  # images that an AVX2 core embeds, with time left over for all else
+_LARGE_PER_MINUTE = 170  # images that an AVX2 core embeds, with time left over for all else
+_AMPLE = 1500  # images, beyond which a closer look gains more than a larger pool does
 _MOST_PER_MINUTE = 1000, 50_000  # labelled images that are decoded; more could never be embedded
 _MOST_SCORED, _SAMPLE = 1000, 64
 # Fitting, and then exporting, take about this many times as long as building the networks.
@@ -264,8 +265,7 @@ class Round:
 
 
 def _side(images: int, minutes: float, devices: Devices) -> int:
-    """A closer look helps, but less than seeing all of the images does."""
-    has_time = images <= _LARGE_PER_MINUTE * minutes * processor.relative_speed()
+    has_time = min(images, _AMPLE) <= _LARGE_PER_MINUTE * minutes * processor.relative_speed()
     return _LARGE if devices.on_gpu or has_time else _SMALL
 
 
