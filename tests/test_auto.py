@@ -67,10 +67,13 @@ def test_the_projector_shrinks_what_differs_between_views_as_numpy_does():
     assert after[16:].sum() / after[:3].sum() < 0.3 * before[16:].sum() / before[:3].sum()
 
 
-def test_a_transform_is_told_apart_only_if_it_changes_all_images_alike():
-    one, other = np.random.default_rng(0).normal(size=(2, 64, 30))
+@pytest.mark.parametrize("seed", range(10))
+def test_a_transform_is_told_apart_only_if_it_moves_all_images_far_and_alike(seed):
+    one, other = np.random.default_rng(seed).normal(size=(2, 64, 500))
+    assert not can_tell_apart(one, one)
     assert not can_tell_apart(one, one + other)
-    assert can_tell_apart(one, one + other + 1)
+    assert not can_tell_apart(one, one + 0.1 * other + 0.05)  # a scanner's faint stripes
+    assert can_tell_apart(one, one + other + 0.3)
 
 
 def test_cross_validation_finds_random_labels_no_better_than_chance(tmp_path):

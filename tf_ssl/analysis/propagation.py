@@ -10,8 +10,6 @@ from typing import Self
 
 import numpy as np
 from scipy import linalg, sparse
-from sklearn.linear_model import RidgeClassifier
-from sklearn.model_selection import GroupKFold, cross_val_score
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
@@ -23,6 +21,8 @@ from tf_ssl.evaluation.probes import nearest
 _MOST_DIRECTIONS, _NEIGHBOURS, _ROUNDS = 512, 10, 6
 _RIDGE, _LABEL_WEIGHT, _PROBE_C, _INVARIANCE = 1.0, 5.0, 30.0, 4.0
 _GUESS_WEIGHT, _SHARPNESS = 0.3, 5
+# Of the features' variance. A turn moves cells and land by under 0.01, and photos by over 0.025.
+_RECOGNISABLE = 0.015
 
 
 class FeatureSpace:
@@ -121,17 +121,15 @@ class FeatureSpace:
 
 
 def can_tell_apart(features_nd: np.ndarray, transformed_nd: np.ndarray) -> bool:
-    """SLA's question: whether a linear head can name the transform that an image has had.
+    """SLA's question: whether a transform can be recognised, by moving all images' features alike.
 
-    If it can, the transform changes what the images mean, and they must not be made to look alike.
+    If so, it changes what the images mean, and they must not be made to look alike. From a few
+    images, the size of that common move is much steadier than a classifier's accuracy.
     """
-    both = np.concatenate([features_nd, transformed_nd])
-    both = normalize((both - both.mean(axis=0)) / (both.std(axis=0) + 1e-3 * both.std() + 1e-12))
-    is_transformed, images = np.divmod(np.arange(len(both)), len(features_nd))
-    scores = cross_val_score(
-        RidgeClassifier(), both, is_transformed, groups=images, cv=GroupKFold(8)
-    )
-    return bool(scores.mean() >= 0.72)
+    spreads_d = np.concatenate([features_nd, transformed_nd]).std(axis=0)
+    moves_nd = (transformed_nd - features_nd) / (spreads_d + 1e-3 * spreads_d.mean() + 1e-12)
+    by_chance_d = moves_nd.var(axis=0, ddof=1) / len(moves_nd)
+    return bool(np.mean(moves_nd.mean(axis=0) ** 2 - by_chance_d) > _RECOGNISABLE)
 
 
 def _smoothed(scores_nc: np.ndarray, graph_nn: sparse.csr_array, alpha: float) -> np.ndarray:
