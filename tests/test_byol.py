@@ -41,7 +41,15 @@ def test_tau_matches_the_test_vector():
     assert list(taus) == pytest.approx([0.996, 0.99658579, 0.998, 0.99941421, 1], abs=1e-8)
 
 
-def numpy_loss(online, target, view1, view2):
+def numpy_whitened(z):
+    left, values, right = np.linalg.svd((z - z.mean(0)) / np.sqrt(z.var(0) + 1e-5), False)
+    values /= np.linalg.norm(values)
+    for _ in range(3):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return left * values @ right
+
+
+def numpy_loss(online, target, view1, view2, whiten):
     def dense_norm_relu(x, kernel, bias, scale, offset):
         x = x @ kernel + bias
         return np.maximum((x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5) * scale + offset, 0)
@@ -57,10 +65,12 @@ def numpy_loss(online, target, view1, view2):
 
     p1, p2 = (head(project(view, online), online[9:]) for view in (view1, view2))
     z1, z2 = (project(view, target) for view in (view1, view2))
+    z1, z2 = (numpy_whitened(z) if whiten else z for z in (z1, z2))
     return np.mean(4 - 2 * cosine(p1, z2) - 2 * cosine(p2, z1))
 
 
-def test_steps_match_numpy():
+@pytest.mark.parametrize("whiten", [False, True])
+def test_steps_match_numpy(whiten):
     encoder = keras.Sequential(
         [
             keras.Input((2, 2, 3)),
@@ -72,7 +82,9 @@ def test_steps_match_numpy():
         ]
     )
     views = [layers.Identity(), layers.Lambda(lambda x: x[:, :, ::-1] * 0.5)]
-    model = tf_ssl.BYOL(encoder, views, hidden_size=16, projection_size=3, target_decay=0.6)
+    model = tf_ssl.BYOL(
+        encoder, views, hidden_size=16, projection_size=3, target_decay=0.6, whiten_targets=whiten
+    )
     model.compile(tf_ssl.LARS(0.2, weight_decay=0.1, trust=0.1))
     parts = (model.encoder, model.projector, model.predictor)
     weights = [weight for part in parts for weight in part.trainable_weights]
@@ -85,7 +97,7 @@ def test_steps_match_numpy():
     for k in range(3):
 
         def loss(target=target):
-            return numpy_loss(online, target, images, images[:, :, ::-1] * 0.5)
+            return numpy_loss(online, target, images, images[:, :, ::-1] * 0.5, whiten)
 
         losses.append(loss())
         for i, step in enumerate([numeric_gradient(loss, weight) for weight in online]):

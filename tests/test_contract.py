@@ -25,6 +25,7 @@ PAGE = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
 SIMSIAM = re.findall(r"```python\n(.*?)```", PAGE, re.S)[0]
 exec(SIMSIAM, vars(sys.modules.setdefault("simsiam", types.ModuleType("simsiam"))))
 METHODS = table.METHODS | {"simsiam": table.Entry("simsiam:SimSiam", None, "pretraining")}
+METHODS["whitened"] = METHODS["byol"]
 
 every_method = pytest.mark.parametrize("method", METHODS)
 
@@ -33,6 +34,8 @@ def new_model(method, optimizer=None, **compile_options):
     keras.utils.set_random_seed(0)
     kind = pkgutil.resolve_name(METHODS[method].model)
     options = {"byol": {"hidden_size": 16}, "simsiam": {"hidden_size": 64}}.get(method, {})
+    if method == "whitened":
+        options = {"hidden_size": 16, "projection_size": 4, "whiten_targets": True}
     if METHODS[method].family == "classification":
         options = {
             "num_classes": 3,

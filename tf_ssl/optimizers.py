@@ -1,5 +1,6 @@
 """The optimizers and the schedules that the papers use and Keras lacks."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -181,7 +182,7 @@ class Muon(keras_compat.Optimizer):
         momentum = self._momenta[index] * self.momentum + gradient
         self.assign(self._momenta[index], momentum)
         filters, size = kernel.shape[-1], ops.maximum(_norm(kernel), 1e-3)
-        direction = _orthogonalized(ops.reshape(gradient + self.momentum * momentum, (-1, filters)))
+        direction = orthogonalized(ops.reshape(gradient + self.momentum * momentum, (-1, filters)))
         moved = kernel - rate * size / filters**0.5 * ops.reshape(direction, kernel.shape)
         return moved * (size / (_norm(moved) + 1e-12))
 
@@ -198,9 +199,9 @@ class Muon(keras_compat.Optimizer):
         return {**super().get_config(), "momentum": self.momentum, "adam_share": self.adam_share}
 
 
-def _orthogonalized(matrix: Tensor) -> Tensor:
+def orthogonalized(matrix: Tensor) -> Tensor:
     """Three Newton-Schulz steps, which bring all but the smallest singular values near 1."""
-    is_tall = matrix.shape[0] > matrix.shape[1]
+    is_tall = matrix.shape[0] > (matrix.shape[1] or math.inf)  # a batch's size may be unknown
     x = (ops.transpose(matrix) if is_tall else matrix) / (_norm(matrix) + 1e-12)
     for _ in range(3):
         gram = x @ ops.transpose(x)

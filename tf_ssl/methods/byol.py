@@ -1,6 +1,6 @@
 """Bootstrap Your Own Latent (Grill et al. 2020, algorithm 1).
 
-Shapes: B images, D encoder features.
+Shapes: B images on this replica, G on all replicas, D encoder features, P projection dimensions.
 """
 
 import math
@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 from keras import KerasTensor as Tensor
+from keras import ops
 
 from tf_ssl.losses import byol_loss
 from tf_ssl.methods.method import ON_TENSORFLOW
@@ -16,6 +17,7 @@ from tf_ssl.methods.table import BYOLSettings
 from tf_ssl.methods.two_views import TwoViews, Views
 from tf_ssl.networks.ema import Shadow
 from tf_ssl.networks.heads import mlp
+from tf_ssl.optimizers import orthogonalized
 
 if ON_TENSORFLOW:
     from tf_ssl.training import fitting, replicas
@@ -34,6 +36,8 @@ class BYOL(TwoViews):
         hidden_size: Width of the hidden layer of the projector and the predictor.
         projection_size: Width of their output.
         target_decay: Where the decay of the `TargetEMA` that `fit` adds starts.
+        whiten_targets: Decorrelate the target's projections over each batch. The paper does not,
+            but a short run learns much sooner with it.
         **kwargs: `preprocess` and `seed`, as for `Method`.
 
     >>> model = BYOL(encoder, hidden_size=32)
@@ -51,11 +55,15 @@ class BYOL(TwoViews):
         hidden_size: int = BYOLSettings.hidden_size,
         projection_size: int = BYOLSettings.projection_size,
         target_decay: float = BYOLSettings.target_decay,
+        whiten_targets: bool = BYOLSettings.whiten_targets,
         **kwargs: Any,
     ) -> None:
         super().__init__(encoder, views, **kwargs)
         self.settings = BYOLSettings(
-            hidden_size=hidden_size, projection_size=projection_size, target_decay=target_decay
+            hidden_size=hidden_size,
+            projection_size=projection_size,
+            target_decay=target_decay,
+            whiten_targets=whiten_targets,
         )
 
     def build_heads(self, size: tuple[int, int], features: int) -> None:
@@ -74,8 +82,18 @@ class BYOL(TwoViews):
 
         # One pass per view, so that each view has batch statistics of its own.
         target1, target2 = (self.target(view, training=training) for view in (view1, view2))
+        if self.settings.whiten_targets:
+            target1, target2 = self._whitened(target1), self._whitened(target2)
         prediction1, prediction2 = predict(view1), predict(view2)
         return byol_loss(prediction1, target2) + byol_loss(prediction2, target1)
+
+    def _whitened(self, targets_bp: Tensor) -> Tensor:
+        """A young target varies along a few directions, and the loss would teach only those."""
+        everyone_gp, places_b = self.across_replicas(ops.stop_gradient(targets_bp))
+        standard_gp = ops.cast(everyone_gp, "float32")
+        standard_gp -= ops.mean(standard_gp, axis=0)
+        standard_gp *= ops.rsqrt(ops.mean(ops.square(standard_gp), axis=0) + 1e-5)
+        return ops.take(ops.transpose(orthogonalized(ops.transpose(standard_gp))), places_b, axis=0)
 
     def required_callbacks(self, given: Sequence[Any]) -> list[keras.callbacks.Callback]:
         if self.steps_per_execution > 1:
@@ -143,11 +161,11 @@ class TargetEMA(keras.callbacks.Callback):
         is_counted = self._is_counting and self._batches % _BATCHES_BETWEEN_CHECKS
         updates = self._updates + 1 if is_counted else self._updates_so_far()
         if updates > self._updates:
-            self._move(keras.ops.convert_to_tensor(1 - self.tau(self._updates), "float32"))
+            self._move(ops.convert_to_tensor(1 - self.tau(self._updates), "float32"))
             self._updates, self._is_counting = updates, self._updates_every_batch
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._batches_per_epoch = self._batches_per_epoch or self._batches
 
     def _updates_so_far(self) -> int:
-        return int(keras.ops.convert_to_numpy(self.model.optimizer.iterations))
+        return int(ops.convert_to_numpy(self.model.optimizer.iterations))

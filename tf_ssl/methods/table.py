@@ -29,6 +29,11 @@ class BYOLSettings(MethodSettings):
         "runs, where the target lags far behind; raise it if the features collapse.",
         0.99, low=0, high=1,
     )  # fmt: skip
+    whiten_targets: bool = setting(
+        "Decorrelate the target's projections over each batch. The paper does not, but a short run "
+        "learns much sooner with it.",
+        False,
+    )
 
 
 class SimCLRSettings(MethodSettings):

@@ -98,7 +98,8 @@ def batch_size(config: RunConfig, count: int, on_gpu: bool, replicas: int) -> in
     if on_gpu:
         suited = min(replicas * (256 if config.image_size <= 128 else 64), max(count // 8, 32))
     else:
-        suited = min(128 if config.image_size <= 64 else 32, max(count // 8, 32))
+        usual = 64 if isinstance(config, PretrainingConfig) else 128
+        suited = min(usual if config.image_size <= 64 else 32, max(count // 8, 32))
     if (size := min(asked or suited * parts, count)) != asked:
         # A round size suits other numbers of devices too.
         unit = math.lcm(replicas, 8 if size >= 8 * unit else 2 if size >= 2 * unit else 1) * parts
@@ -119,6 +120,7 @@ def pretraining(config: PretrainingConfig, on_gpu: bool, is_pretrained: bool) ->
         chosen |= {"view_size": view_size, "crop_area": 0.2, "target_decay": 0.95}
         # A small network settles for matching colours unless the views make that hard.
         chosen |= {"gray": 0.35, "saturation": 0.4, "solarize": 0.0}
+        config = _with_muon(config, whiten_targets=True, target_decay=0.8)
     if is_small_net or not on_gpu:
         chosen |= {"hidden_size": 512, "projection_size": 128}
     if config.data == DIGITS:
