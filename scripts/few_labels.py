@@ -22,7 +22,6 @@ import tf_ssl
 from tf_ssl.networks.catalog import DINOV2
 from tf_ssl.runs.directory import read_evaluations
 
-
 _FEATURES: dict[bytes, np.ndarray] = {}  # by a file's content, as draws share their test images
 
 
