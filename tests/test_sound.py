@@ -156,6 +156,7 @@ def test_auto_sets_a_pretrained_network_against_byol_from_scratch(monkeypatch):
         format="none",
     )
     assert "BYOL from scratch" in model.verdict
+    assert "accuracy on recordings like these" in Path("run/report.html").read_text()
     assert model.evaluate(write_tones(Path("new"), 10, 2))["score"] > 0.8
     result = evaluated(
         run_dir=["run"], data="pool", protocol="compare", minutes=0.01, per_class=[9]
@@ -164,4 +165,3 @@ def test_auto_sets_a_pretrained_network_against_byol_from_scratch(monkeypatch):
     page = Path("run/label.html").read_text()
     assert "data:audio/wav" in page
     assert " recordings</h1>" in page
-    assert "accuracy on recordings like these" in Path("run/report.html").read_text()

@@ -174,12 +174,12 @@ def test_an_encoder_that_validates_worse_than_its_start_is_not_handed_back(run, 
     ruinous = [
         "--steps=4",
         "--warmup=0",
-        "--learning_rate=9",
+        "--learning_rate=0.5",
         "--encoder_rate=1",
         "--batch_size=16",
     ]
     result = run("--method=simclr", f"--encoder={digits_run.folder}", *ruinous)
-    assert result.summary["weights_of_step"] == 0
+    assert (result.summary["weights_of_step"], result.summary["steps"]) == (0, 4)
     assert result.summary["after"] == result.summary["before"]
     assert_all_close(encoder_weights(result), encoder_weights(digits_run), atol=0)
     assert "Nothing beat the starting encoder" in capsys.readouterr().out

@@ -101,7 +101,8 @@ def _geometry(strength: dict[str, Tensor], height: int, width: int) -> Tensor:
 def _gray(images: Tensor) -> Tensor:
     if images.shape[-1] != 3:
         return ops.round(ops.mean(images, axis=-1, keepdims=True))
-    return ops.round(ops.sum(images * ops.array([0.299, 0.587, 0.114]), axis=-1, keepdims=True))
+    shares = ops.array([19595, 38470, 7471], "float32") / 2**16  # Pillow's, and exact in float32
+    return ops.floor(ops.sum(images * shares, axis=-1, keepdims=True) + 0.5)
 
 
 def _smooth(images: Tensor) -> Tensor:

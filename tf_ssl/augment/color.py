@@ -8,7 +8,7 @@ import math
 from keras import KerasTensor as Tensor
 from keras import ops
 
-from tf_ssl.data.spec import DECADES
+from tf_ssl.augment.settings import DECADES
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 _LOG_SPAN = DECADES * math.log(10)  # of a spectrogram's power

@@ -74,6 +74,7 @@ class ViewSettings(Settings):
 
 # The paper's blur wipes out the detail of images up to this side; CIFAR recipes leave it out.
 LARGEST_SIDE_WITHOUT_BLUR = 64
+DECADES = 8  # of power, from black to white in a spectrogram
 
 WHOLE_IMAGE = {"crop_area": 1.0, "crop_ratio": 1.0}
 NO_COLOR_CHANGES = {"jitter": 0.0, "gray": 0.0, "blur": 0.0, "solarize": 0.0}

@@ -20,7 +20,6 @@ DRAFT_FACTOR = 4  # a JPEG is decoded at a reduced size that is still this many 
 MOST_PIXELS = 500_000_000
 MOST_CHANNELS = 64
 SAMPLE_RATE, LONGEST_SECONDS = 16_000, 300
-DECADES = 8  # of power, from black to white in a spectrogram
 
 
 class CacheSettings(Settings):

@@ -38,7 +38,8 @@ _TURN_BY_ORIENTATION = {
 }
 # Each image above this size needs gigabytes, so threads take turns with them.
 _HUGE = 64_000_000
-_HUGE_IMAGES = threading.Lock()
+_HUGE_IMAGES = threading.RLock()
+_TOO_LARGE = f"more than the limit of {MOST_PIXELS:,} pixels"
 
 
 class UnreadableImage(Exception):
@@ -201,12 +202,20 @@ def _opened(source: Encoded, refuse_bands: bool = False) -> Iterator[Image.Image
         with _as_file(source) as file, contextlib.ExitStack() as turn:
             image = deep.open_tiff(file, refuse_bands) or _open_with_pillow(file)
             if math.prod(image.size) > MOST_PIXELS:
-                raise ValueError(f"more than the limit of {MOST_PIXELS:,} pixels")
+                raise ValueError(_TOO_LARGE)
             if math.prod(image.size) > _HUGE:
-                turn.enter_context(_HUGE_IMAGES)
-                # Pillow's own limit would refuse a phone's 200 megapixels.
-                turn.enter_context(mock.patch.object(Image, "MAX_IMAGE_PIXELS", MOST_PIXELS))
+                turn.enter_context(_with_our_limit())
             yield image
+
+
+@contextlib.contextmanager
+def _with_our_limit() -> Iterator[None]:
+    """Pillow's own limit would refuse a phone's 200 megapixels, in some formats at the header."""
+    with _HUGE_IMAGES, mock.patch.object(Image, "MAX_IMAGE_PIXELS", MOST_PIXELS):
+        try:
+            yield
+        except Image.DecompressionBombError as error:
+            raise ValueError(_TOO_LARGE) from error
 
 
 @contextlib.contextmanager
@@ -241,7 +250,8 @@ def _identified(file: BinaryIO) -> Image.Image:
         with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):
             if accepts and accepts(prefix) is True:
                 file.seek(0)
-                return factory(file, "")
+                with _with_our_limit():
+                    return factory(file, "")
     raise ValueError("not an image, or in a format that is not supported")
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 from scipy import signal
 
-from tf_ssl.data.spec import DECADES, SAMPLE_RATE, InputSpec
+from tf_ssl.augment.settings import DECADES
+from tf_ssl.data.spec import SAMPLE_RATE, InputSpec
 
 
 def log_mel(waveforms: tf.Tensor, spec: InputSpec) -> tf.Tensor:

@@ -3,7 +3,7 @@
 import keras
 from keras import layers, ops
 
-from tf_ssl.data.spec import DECADES
+from tf_ssl.augment.settings import DECADES
 from tf_ssl.networks.published import vit
 
 BANDS = 80
