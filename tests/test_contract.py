@@ -33,9 +33,11 @@ every_method = pytest.mark.parametrize("method", METHODS)
 def new_model(method, optimizer=None, **compile_options):
     keras.utils.set_random_seed(0)
     kind = pkgutil.resolve_name(METHODS[method].model)
-    options = {"byol": {"hidden_size": 16}, "simsiam": {"hidden_size": 64}}.get(method, {})
-    if method == "whitened":
-        options = {"hidden_size": 16, "projection_size": 4, "whiten_targets": True}
+    options = {
+        "byol": {"hidden_size": 16},
+        "whitened": {"hidden_size": 16, "projection_size": 4, "whiten_targets": True},
+        "simsiam": {"hidden_size": 64},
+    }.get(method, {})
     if METHODS[method].family == "classification":
         options = {
             "num_classes": 3,

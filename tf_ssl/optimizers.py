@@ -201,7 +201,7 @@ class Muon(keras_compat.Optimizer):
 
 def orthogonalized(matrix: Tensor) -> Tensor:
     """Three Newton-Schulz steps, which bring all but the smallest singular values near 1."""
-    is_tall = matrix.shape[0] > (matrix.shape[1] or math.inf)  # a batch's size may be unknown
+    is_tall = (matrix.shape[0] or math.inf) > matrix.shape[1]  # a batch's size may be unknown
     x = (ops.transpose(matrix) if is_tall else matrix) / (_norm(matrix) + 1e-12)
     for _ in range(3):
         gram = x @ ops.transpose(x)

@@ -93,7 +93,7 @@ class BYOL(TwoViews):
         standard_gp = ops.cast(everyone_gp, "float32")
         standard_gp -= ops.mean(standard_gp, axis=0)
         standard_gp *= ops.rsqrt(ops.mean(ops.square(standard_gp), axis=0) + 1e-5)
-        return ops.take(ops.transpose(orthogonalized(ops.transpose(standard_gp))), places_b, axis=0)
+        return ops.take(orthogonalized(standard_gp), places_b, axis=0)
 
     def required_callbacks(self, given: Sequence[Any]) -> list[keras.callbacks.Callback]:
         if self.steps_per_execution > 1:
