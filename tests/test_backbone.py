@@ -6,6 +6,7 @@ from keras import layers
 from scenes import strided_encoder
 
 import tf_ssl
+from tf_ssl.networks import fastnet
 from tf_ssl.networks.dense_heads import up_projections, upsampled
 from tf_ssl.networks.encoders import at_shape
 
@@ -68,3 +69,13 @@ def test_an_up_projection_is_unpooling_and_a_5x5_convolution():
     patches = np.lib.stride_tricks.sliding_window_view(unpooled, (5, 5), axis=(0, 1))
     expected = np.einsum("hwcij,ijkc->hwk", patches, layer.kernel.numpy()[::-1, ::-1])
     np.testing.assert_allclose(cut(layer(features[None]))[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("output_stride", [None, 4])
+def test_fastnets_maps_cover_the_whole_image(output_stride):
+    encoder = fastnet.by_name("fastnet", 16, True, "imagenet", 3)
+    maps = tf_ssl.backbone(encoder, output_stride)(np.zeros((2, 16, 24, 3), "float32"))
+    strides = [1, 2, 4, 8][: 3 if output_stride else 4]
+    assert {name: each.shape[1:3] for name, each in maps.items()} == {
+        f"stride_{stride}": (16 // stride, 24 // stride) for stride in strides
+    }

@@ -114,6 +114,32 @@ def test_steps_match_numpy(whiten):
     assert_all_close(trainable_pairs(model)[1], target, atol=1e-5)
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_small_views_predict_both_targets_and_every_prediction_counts_alike(count):
+    model = tf_ssl.BYOL(tiny_encoder(None), tf_ssl.view_pair(10), hidden_size=8, small_views=count)
+    model.build((None, 12, 12, 3))
+    images = pixels(4, 12)
+    large, small = ([view(images) for view in each] for each in (model.views, model.smaller))
+    assert [each.shape[1:3] for each in small] == [(6, 6)] * count
+
+    def unit(x):
+        return np.asarray(x) / np.linalg.norm(x, axis=1, keepdims=True)
+
+    z = [unit(model.target(view)) for view in large]
+    p = [unit(model.predictor(model.projector(model.encoder(view)))) for view in large + small]
+    wanted = [z[1], z[0], *[(z[0] + z[1]) / 2] * count]
+    expected = 2 * np.mean([2 - 2 * (a * b).sum(1) for a, b in zip(p, wanted, strict=True)], 0)
+    np.testing.assert_allclose(model.objective(*large, False, small), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("size", "views", "cause"), [(8, None, "cannot take"), (None, layers.Identity(), "View")]
+)
+def test_small_views_that_cannot_be_made_or_taken_are_refused(size, views, cause):
+    with pytest.raises(tf_ssl.UsageError, match=cause):
+        tf_ssl.BYOL(tiny_encoder(size), views, small_views=2).build((None, 8, 8, 3))
+
+
 def test_the_target_keeps_statistics_of_its_own_and_is_not_trained():
     model = small_byol()
     start = trainable_pairs(model)[1]

@@ -17,6 +17,7 @@ from scipy.special import softmax
 from tf_ssl import evaluate, predict
 from tf_ssl.core.errors import UsageError
 from tf_ssl.data import splits
+from tf_ssl.tasks import classification
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +55,15 @@ def test_sla_learns_and_exports_the_head_that_validates_best(sla_run):
     assert validation[head] == max(validation[name] for name in ("si", "ag", "sd"))
     assert summary["after"]["accuracy"] == summary["after"][head] > 0.9  # with a class missing
     assert summary["passes_per_image"] == (4 if head == "ag" else 1)
+
+
+def test_the_start_is_scored_on_a_sample_of_many_test_images(run, tiny, data, monkeypatch):
+    monkeypatch.setattr(classification._Evaluator, "most_at_start", 25)
+    summary = run("--method=supervised", tiny, f"--data={data}", "--steps=60").summary
+    assert (summary["verdict"], summary["scored_on"]) == ("learned", "60 test images")
+    assert 20 * summary["before"]["accuracy"] == pytest.approx(
+        round(20 * summary["before"]["accuracy"])
+    )
 
 
 def test_rotations_of_images_without_an_up_are_noticed(sla_run):

@@ -25,7 +25,7 @@ PAGE = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
 SIMSIAM = re.findall(r"```python\n(.*?)```", PAGE, re.S)[0]
 exec(SIMSIAM, vars(sys.modules.setdefault("simsiam", types.ModuleType("simsiam"))))
 METHODS = table.METHODS | {"simsiam": table.Entry("simsiam:SimSiam", None, "pretraining")}
-METHODS["whitened"] = METHODS["byol"]
+METHODS["fast_byol"] = METHODS["byol"]
 
 every_method = pytest.mark.parametrize("method", METHODS)
 
@@ -35,7 +35,8 @@ def new_model(method, optimizer=None, **compile_options):
     kind = pkgutil.resolve_name(METHODS[method].model)
     options = {
         "byol": {"hidden_size": 16},
-        "whitened": {"hidden_size": 16, "projection_size": 4, "whiten_targets": True},
+        "fast_byol": {"hidden_size": 16, "projection_size": 4, "whiten_targets": True}
+        | {"small_views": 2, "views": tf_ssl.view_pair(8)},
         "simsiam": {"hidden_size": 64},
     }.get(method, {})
     if METHODS[method].family == "classification":
@@ -54,7 +55,7 @@ def new_model(method, optimizer=None, **compile_options):
         options = {"teacher": keras.Model(pixels, outputs), "augment": tf_ssl.Augment(8, padding=1)}
     elif method == "sla":
         options["balance"] = tf_ssl.Balance([90, 9, 2], ldam=True, reweight_from=1)
-    model = kind(tiny_encoder(), seed=5, **options)
+    model = kind(tiny_encoder(None if method == "fast_byol" else 8), seed=5, **options)
     model.compile(optimizer or tf_ssl.SGD(0.1, weight_decay=1e-3), **compile_options)
     return model
 

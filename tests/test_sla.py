@@ -292,3 +292,17 @@ def test_label_smoothing_spreads_a_share_over_all_labels_in_training_alone():
     logs = np.log(np.float32([[0.5, 0.3, 0.2]]))
     losses = [model.class_loss(logs, np.eye(1, 3, dtype="f"), each)[0] for each in (True, False)]
     np.testing.assert_allclose(losses, [-logs[0] @ [0.8, 0.1, 0.1], -logs[0, 0]], 1e-5)
+
+
+@pytest.mark.parametrize("kind", [tf_ssl.Supervised, tf_ssl.MultiTask, tf_ssl.SLA])
+def test_head_scale_shrinks_every_heads_first_weights_and_nothing_else(kind):
+    def weights(**options):
+        keras.utils.set_random_seed(0)
+        model = kind(tiny_encoder(), N, **options)
+        model.build((None, 8, 8, 3))
+        return {each.path: each.numpy() for each in model.weights}
+
+    usual, small = weights(), weights(head_scale=0.1)
+    assert any("head" in name for name in usual)
+    for (name, before), after in zip(usual.items(), small.values(), strict=True):
+        np.testing.assert_allclose(after, before * (0.1 if "head" in name else 1), atol=1e-7)

@@ -20,7 +20,7 @@ Values = Mapping[str, Any]
 
 _NEED_TENSORFLOW = ["minutes", "accumulate", "cutmix", "per_class", "labeled", "devices"]
 _NEED_TENSORFLOW += ["encoder_rate", "head_warmup", "freeze_batch_norm", "centre_crop", "group_by"]
-_NEED_TENSORFLOW += ["balance", "reweight_from", "imbalance"]
+_NEED_TENSORFLOW += ["balance", "reweight_from", "imbalance", "small_views"]
 
 
 class State(NamedTuple):

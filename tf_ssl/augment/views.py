@@ -115,6 +115,13 @@ class View(Augmentation):
         planes = spatial.resized_crop(planes, box, (self.height, self.width), flip=ones < 0)
         return ops.transpose(planes * 255, (0, 2, 3, 1))
 
+    def smaller(self) -> "View":
+        """Returns this view at about 0.6 of the side, with crops down to half of the area."""
+        size = max(2 * round(0.3 * self.height), 2), max(2 * round(0.3 * self.width), 2)
+        area = self.settings.crop_area
+        settings = self.settings.replace(crop_area=area / 2 if area < 1 else area)
+        return View(size, self.view, self.seed, **settings.as_dict())
+
     def compute_output_shape(self, input_shape: tuple) -> tuple:
         return (input_shape[0], self.height, self.width, input_shape[3])
 

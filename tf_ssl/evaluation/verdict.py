@@ -27,14 +27,17 @@ class Scores:
         return spread < _COLLAPSED_SPREAD or rank < _COLLAPSED_RANK
 
 
-def verdict(after: Scores, starts: Sequence[Scores], guesses: Sequence[Scores] = ()) -> str:
+def verdict(
+    after: Scores, starts: Sequence[Scores], guesses: Sequence[Scores] = (), stride: int = 1
+) -> str:
     """Compares `after` with every way of scoring the start; a change must hold against all.
 
-    To have learned, it must also beat chance, and the `guesses` that ignore the images.
+    To have learned, it must also beat chance, and the `guesses` that ignore the images. The
+    starts were scored on every `stride`-th image.
     """
     if after.collapsed:
         return COLLAPSED
-    changes = {_direction(after.per_image - start.per_image) for start in starts}
+    changes = {_direction(after.per_image[::stride] - start.per_image) for start in starts}
     leads = [after.per_image - guess.per_image for guess in guesses]
     leads += [] if after.over_chance is None else [after.over_chance]
     is_learned = changes.union(map(_direction, leads)) == {1}

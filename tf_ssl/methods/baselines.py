@@ -21,7 +21,7 @@ class Supervised(Classifier):
     Args:
         encoder: Any Keras image model.
         num_classes: Labels run from 0 to one less than this.
-        **kwargs: `class_names`, `augment`, `cutmix` and `balance`, as for `Classifier`.
+        **kwargs: `class_names`, `augment`, `balance` and the other options of `Classifier`.
 
     >>> model = Supervised(encoder, num_classes=2, augment=tf_ssl.Augment(8))
     >>> model.compile(tf_ssl.SGD(0.1))
@@ -80,7 +80,7 @@ class MultiTask(DataAugmentation):
 
     def build_heads(self, size: tuple[int, int], features: int) -> None:
         super().build_heads(size, features)
-        self.transform_head = keras.layers.Dense(len(self.transforms), name="transform_head")
+        self.transform_head = self.linear(len(self.transforms), name="transform_head")
         self.transform_head.build((None, features))
 
     def objective(

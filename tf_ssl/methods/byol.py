@@ -3,6 +3,7 @@
 Shapes: B images on this replica, G on all replicas, D encoder features, P projection dimensions.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ import keras
 from keras import KerasTensor as Tensor
 from keras import ops
 
+from tf_ssl.augment.views import View
+from tf_ssl.core.errors import UsageError
 from tf_ssl.losses import byol_loss
 from tf_ssl.methods.method import ON_TENSORFLOW
 from tf_ssl.methods.table import BYOLSettings
@@ -38,6 +41,8 @@ class BYOL(TwoViews):
         target_decay: Where the decay of the `TargetEMA` that `fit` adds starts.
         whiten_targets: Decorrelate the target's projections over each batch. The paper does not,
             but a short run learns much sooner with it.
+        small_views: Further views, at 0.6 of the side, from which the online network predicts both
+            targets (multi-crop, Caron et al. 2020). They need `View`s, and an encoder of any size.
         **kwargs: `preprocess` and `seed`, as for `Method`.
 
     >>> model = BYOL(encoder, hidden_size=32)
@@ -56,6 +61,7 @@ class BYOL(TwoViews):
         projection_size: int = BYOLSettings.projection_size,
         target_decay: float = BYOLSettings.target_decay,
         whiten_targets: bool = BYOLSettings.whiten_targets,
+        small_views: int = BYOLSettings.small_views,
         **kwargs: Any,
     ) -> None:
         super().__init__(encoder, views, **kwargs)
@@ -64,6 +70,7 @@ class BYOL(TwoViews):
             projection_size=projection_size,
             target_decay=target_decay,
             whiten_targets=whiten_targets,
+            small_views=small_views,
         )
 
     def build_heads(self, size: tuple[int, int], features: int) -> None:
@@ -72,8 +79,11 @@ class BYOL(TwoViews):
         self.predictor = mlp(projection, hidden, projection, name="predictor")
         # The paper's target starts from random weights of its own; ours starts as a copy.
         self.target = Shadow(self.encoder, self.projector, name="target")
+        self.smaller = self._smaller_views() if self.settings.small_views else []
 
-    def objective(self, view1: Tensor, view2: Tensor, training: bool = True) -> Tensor:
+    def objective(
+        self, view1: Tensor, view2: Tensor, training: bool = True, small: Sequence[Tensor] = ()
+    ) -> Tensor:
         """Returns the symmetric loss per image, [B], in [0, 8]. No gradient reaches the target."""
 
         def predict(view: Tensor) -> Tensor:
@@ -84,8 +94,35 @@ class BYOL(TwoViews):
         target1, target2 = (self.target(view, training=training) for view in (view1, view2))
         if self.settings.whiten_targets:
             target1, target2 = self._whitened(target1), self._whitened(target2)
-        prediction1, prediction2 = predict(view1), predict(view2)
-        return byol_loss(prediction1, target2) + byol_loss(prediction2, target1)
+        # The small views share a pass. It comes first, to count least in the moving statistics.
+        further = ops.split(predict(ops.concatenate(small)), len(small)) if small else []
+        loss_b = byol_loss(predict(view1), target2) + byol_loss(predict(view2), target1)
+        for prediction in further:
+            loss_b += (byol_loss(prediction, target1) + byol_loss(prediction, target2)) / 2
+        return loss_b * 2 / (2 + len(small))
+
+    def train_step(self, data: Any) -> dict[str, Tensor]:
+        views = self.two_views(data, training=True)
+        images, _, _ = keras.utils.unpack_x_y_sample_weight(data)
+        small = [self.augmented(view, images, 2 + i) for i, view in enumerate(self.smaller)]
+        # A subclass's `objective` need not know of small views.
+        objective = functools.partial(self.objective, small=small) if small else self.objective
+        self.loss_tracker.update_state(self.minimize(lambda: objective(*views)))
+        return self.get_metrics_result()
+
+    def _smaller_views(self) -> list[View]:
+        if not all(isinstance(view, View) for view in self.views):
+            raise UsageError(f"`small_views` needs views that are `View`s. Received: {self.views}.")
+        views = [self.views[i % 2].smaller() for i in range(self.settings.small_views)]
+        height, width = views[0].height, views[0].width
+        try:
+            self.encoder(keras.Input((height, width, self.image_shape[2])))
+        except ValueError as error:
+            raise UsageError(
+                f"The encoder cannot take small views of {width} x {height} pixels. Give "
+                "`small_views=0`."
+            ) from error
+        return views
 
     def _whitened(self, targets_bp: Tensor) -> Tensor:
         """A young target varies along a few directions, and the loss would teach only those."""

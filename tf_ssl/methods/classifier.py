@@ -42,6 +42,8 @@ class Classifier(Method):
         augment: A layer for random augmentation, such as `Augment(32)`. The default is none.
         cutmix: Chance of CutMix in each batch, after `augment`.
         label_smoothing: Share of a training target that is spread over all labels.
+        head_scale: Size of a head's first weights, as a share of Keras's usual. `Muon` learns
+            sooner with 0.1.
         balance: A `Balance`, for classes of very unequal size.
         **kwargs: `preprocess` and `seed`, as for `Method`.
 
@@ -67,6 +69,7 @@ class Classifier(Method):
         augment: keras.Layer | None = None,
         cutmix: float = ClassifierSettings.cutmix,
         label_smoothing: float = ClassifierSettings.label_smoothing,
+        head_scale: float = ClassifierSettings.head_scale,
         balance: Balance | None = None,
         **kwargs: Any,
     ) -> None:
@@ -80,11 +83,12 @@ class Classifier(Method):
                 "A classifier needs at least 2 classes, and one name for each if any. "
                 f"Received: num_classes={num_classes} and {len(self.class_names)} names."
             )
-        ClassifierSettings(cutmix=cutmix, label_smoothing=label_smoothing)  # which checks them
+        # The settings check their own values.
+        ClassifierSettings(cutmix=cutmix, label_smoothing=label_smoothing, head_scale=head_scale)
         self.augment, self.cutmix, self.label_smoothing = augment, cutmix, label_smoothing
         if balance and len(balance.counts) != num_classes:
             raise ValueError(f"`balance` needs {num_classes} counts. Received: {balance.counts}.")
-        self.balance = balance
+        self.head_scale, self.balance = head_scale, balance
         self.accuracies: dict[str, keras.Metric] = {}
 
     def objective(
@@ -150,9 +154,14 @@ class Classifier(Method):
     def dense(self, features: int, outputs: int, name: str) -> keras.Layer:
         """Returns a head for classes or joint labels."""
         is_cosine = self.balance and self.balance.ldam
-        layer = (CosineHead if is_cosine else layers.Dense)(outputs, name=name)
+        layer = (CosineHead if is_cosine else self.linear)(outputs, name=name)
         layer.build((None, features))
         return layer
+
+    def linear(self, outputs: int, name: str) -> layers.Dense:
+        """Returns a layer that starts at `head_scale` times Glorot's weights."""
+        start = keras.initializers.VarianceScaling(self.head_scale**2, "fan_avg", "uniform")
+        return layers.Dense(outputs, kernel_initializer=start, name=name)
 
     @property
     def metrics(self) -> list[keras.Metric]:
@@ -241,7 +250,7 @@ class Classifier(Method):
 
     def get_config(self) -> dict[str, Any]:
         own = {"augment": self.augment, "cutmix": self.cutmix, "balance": self.balance}
-        own |= {"label_smoothing": self.label_smoothing}
+        own |= {"label_smoothing": self.label_smoothing, "head_scale": self.head_scale}
         own |= {"class_names": list(self.class_names), "transforms": list(self.transforms)}
         return {**super().get_config(), "num_classes": self.num_classes, **own}
 

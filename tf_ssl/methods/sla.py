@@ -35,7 +35,7 @@ class SLA(Classifier):
         large_loss: Sum the joint loss over transforms instead of averaging it.
         temperature: T of the distillation term.
         beta: Weight of the `sd` head's own cross-entropy.
-        **kwargs: `class_names`, `augment`, `cutmix` and `balance`, as for `Classifier`.
+        **kwargs: `class_names`, `augment`, `balance` and the other options of `Classifier`.
 
     >>> model = SLA(encoder, num_classes=2)
     >>> model.compile(tf_ssl.SGD(0.1))

@@ -34,6 +34,11 @@ class BYOLSettings(MethodSettings):
         "learns much sooner with it.",
         False,
     )
+    small_views: int = setting(
+        "Further views of each image, at 0.6 of the side (multi-crop). The paper has none, but a "
+        "short run learns sooner with two.",
+        0, low=0, high=6,
+    )  # fmt: skip
 
 
 class SimCLRSettings(MethodSettings):
@@ -55,6 +60,9 @@ class ClassifierSettings(MethodSettings):
     cutmix: float = setting("Chance of CutMix in each batch; 0.5 is usual.", 0.0, low=0, high=1)
     label_smoothing: float = setting(
         "Share of a target that is spread over all labels.", 0.0, low=0, high=0.5
+    )
+    head_scale: float = setting(
+        "Size of a head's first weights, as a share of Keras's usual.", 1.0, low=0.001, high=1
     )
 
 

@@ -89,6 +89,8 @@ class _Replay:
         if operation.name.endswith(DROP_BLOCKS):  # their mask has a fixed size too
             return args[0][0]
         step = getattr(operation, "strides", (1,))[0]
+        if getattr(operation, "kernel_size", None) == (2, 2) and step == 1:
+            operation.padding = "same"  # or fastnet's maps would lose their last row and column
         if is_dilating and hasattr(operation, "strides"):
             operation.strides, operation.padding = (1, 1), "same"
             if max(getattr(operation, "kernel_size", (1,))) > 1:

@@ -36,6 +36,8 @@ def describe(summary: Mapping[str, Any], run_dir: Path) -> str:
 
 
 def verdict_text(summary: Mapping[str, Any]) -> str:
+    if summary["diverged_at_step"] and summary["verdict"] == verdict.NO_GAIN:
+        return f"{verdict.NO_GAIN}. Training diverged before it had made a clear difference."
     if summary["weights_of_step"] == 0 < summary["steps"] and "task" not in summary:
         return f"{summary['verdict']}. Nothing beat the starting encoder, so that one is kept."
     return f"{summary['verdict']}. {_ADVICE[summary['verdict']]}"

@@ -12,7 +12,7 @@ _ADDED: dict[int, dict[str, Any]] = {
     | {"freeze_batch_norm": False, "shortest_warmup": 20, "zero_init": False, "layer_decay": 1.0}
     | {"channels": None, "channel_count": 3, "file_channels": None, "channel_ranges": ()}
     | {"seconds": None, "channel_gain": 0.0, "channel_dropout": 0.0, "mix": 0.0, "stretch": 1.0}
-    | {"label_smoothing": 0.0, "whiten_targets": False},
+    | {"label_smoothing": 0.0, "head_scale": 1.0, "whiten_targets": False, "small_views": 0},
 }
 
 

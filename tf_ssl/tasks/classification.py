@@ -107,6 +107,8 @@ class _Hits(NamedTuple):
 class _Evaluator(Evaluator[Classification]):
     """Chooses the head on validation images. A balanced model is scored by balanced accuracy."""
 
+    most_at_start = 2000  # a new head can only guess
+
     def __init__(self, task: Classification, model: Classifier) -> None:
         self._sample = task.train.sample(256, task.config.seed)
         self._augment = building.augment(task.config)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from tf_ssl.augment import transform_sets
 from tf_ssl.augment.settings import LARGEST_SIDE_WITHOUT_BLUR, NO_COLOR_CHANGES, WHOLE_IMAGE
 from tf_ssl.core.errors import UsageError
 from tf_ssl.data.spec import DIGITS
@@ -45,21 +46,42 @@ _OF_AN_OPTIMIZER = (
     "drops",
     "drop_factors",
 )
-_LARGE_SET = 100_000
+_LARGE_SET, _FEWEST_FOR_FASTNET = 100_000, 1000
+_CPU_MINUTES = 20
+# What an AVX2 core trains `fastnetx2` on, and the images after which that has overtaken `fastnet`.
+_WIDE_PIXELS_A_SECOND, _IMAGES_FOR_WIDTH = 100 * 32**2, 400_000
 # With AdamW, the top block then learns at about 5e-5. Much more undoes the pretraining.
 TRANSFORMER_PACE = {"encoder_rate": 0.03, "layer_decay": 0.8}
 
 
-def with_encoder(config: C, side: int, count: int, on_gpu: bool) -> C:
-    """Chooses a network for `count` images whose shorter side is about `side`."""
-    is_large = count >= _LARGE_SET and side > catalog.LARGEST_SIDE_FOR_SMALL_STEM
-    usual = ("resnet50" if is_large else "resnet18") if on_gpu else "resnet8"
+def with_encoder(config: C, side: int, count: int, on_gpu: bool, speed: float = 0) -> C:
+    """Chooses a network for `count` images whose shorter side is about `side`.
+
+    `speed` is the number of AVX2 cores that a CPU is worth.
+    """
     is_small = side <= catalog.LARGEST_SIDE_FOR_SMALL_STEM
+    is_large = count >= _LARGE_SET and not is_small
+    usual = ("resnet50" if is_large else "resnet18") if on_gpu else "resnet8"
     if isinstance(config, ClassificationConfig) and (config.image_size or 16) >= 16:
-        usual = "fastnet" if not on_gpu else "fastnetx2" if is_small else usual
+        if not on_gpu:
+            usual = "fastnetx2" if _has_time_for_width(config, side, speed) else "fastnet"
+        elif is_small:
+            usual = "fastnetx2"
+    if isinstance(config, PretrainingConfig) and config.method == "byol" and not on_gpu:
+        has_room = min(config.image_size or side, 2 * (config.view_size or side)) >= 32
+        if has_room and count >= _FEWEST_FOR_FASTNET and not config.is_sound:
+            usual = "fastnet"
     if isinstance(config, FewShotConfig):
         usual = "resnet12" if on_gpu else "conv4"
     return config.with_defaults(encoder=usual)
+
+
+def _has_time_for_width(config: RunConfig, side: int, speed: float) -> bool:
+    """Twice the width costs four times as much, which only a long run repays."""
+    minutes = 0 if config.steps or config.epochs else config.minutes or _CPU_MINUTES
+    size = config.image_size or image_size("fastnetx2", side, on_gpu=False)
+    passes = len(transform_sets.members(getattr(config.method_settings, "transforms", "0")))
+    return 60 * minutes * speed * _WIDE_PIXELS_A_SECOND / size**2 / passes >= _IMAGES_FOR_WIDTH
 
 
 def for_transformer(config: C) -> C:
@@ -120,7 +142,9 @@ def pretraining(config: PretrainingConfig, on_gpu: bool, is_pretrained: bool) ->
         chosen |= {"view_size": view_size, "crop_area": 0.2, "target_decay": 0.95}
         # A small network settles for matching colours unless the views make that hard.
         chosen |= {"gray": 0.35, "saturation": 0.4, "solarize": 0.0}
-        config = _with_muon(config, whiten_targets=True, target_decay=0.8)
+        has_room = config.encoder.startswith("fastnet") and (config.view_size or view_size) >= 16
+        small_views = 2 * (has_room and not config.is_sound)
+        config = _with_muon(config, whiten_targets=True, target_decay=0.8, small_views=small_views)
     if is_small_net or not on_gpu:
         chosen |= {"hidden_size": 512, "projection_size": 128}
     if config.data == DIGITS:
@@ -142,7 +166,9 @@ def classification(config: C, is_pretrained: bool, warmup: float = 0.0) -> C:
     chosen |= for_sound(config)
     if not is_pretrained and isinstance(config, ClassificationConfig):
         # Smoothing would undo the margins and weights that favour rare classes.
-        config = _with_muon(config, label_smoothing=0.2 * (config.balance == "none"))
+        smoothing = 0.2 * (config.balance == "none")
+        # AdamW's small steps would take hundreds of updates to undo a head of the usual size.
+        config = _with_muon(config, label_smoothing=smoothing, head_scale=0.1)
     if config.optimizer == "muon" and chosen["padding"]:
         chosen["padding"] = config.image_size // 16
     # Fine-tuning takes a lower rate, to keep what the encoder has learned.
@@ -168,7 +194,7 @@ def dense(config: DenseConfig) -> DenseConfig:
 def length(config: RunConfig, steps_per_epoch: int, on_gpu: bool) -> tuple[int, float]:
     """Returns the steps that a run of no stated length wants, and the minutes it may take."""
     steps = max(200 * steps_per_epoch, 3000)
-    return steps, 1.75 if config.data == DIGITS else 8 * 60 if on_gpu else 20
+    return steps, 1.75 if config.data == DIGITS else 8 * 60 if on_gpu else _CPU_MINUTES
 
 
 def for_sound(config: RunConfig) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from tf_ssl.training.checkpoints import Checkpointing
 
 _FEWEST_SHOWN, _FEWEST_STEPS = 150, 10
 _SECONDS_TO_REPORT = 5
-_MOST_FOR_SCORING = 0.2  # share of a timed run
+_MOST_FOR_SCORING = 0.05  # share of a timed run; four times that where scores choose the weights
 _FOR_LESS_MEMORY = (
     "In a new `run_dir`, lower `batch_size`, or give the same one with a higher `accumulate`."
 )
@@ -50,11 +50,10 @@ def _train(task: Task[Any], budget: Budget) -> dict[str, Any]:
     model = steps.new_model(task.model, config, task.devices)
     if model.encoder.weights and not (model.encoder.trainable_weights or is_dense):
         log.info("The encoder was saved with trainable=False, so only the heads will learn.")
-    scoring = Budget()
     evaluator = task.evaluator(model)
     embeddings = None if is_dense else _embeddings_to_show(model, task)
 
-    length = _choose_length(task, budget, scoring.spent, evaluator)
+    length = _choose_length(task, budget, evaluator)
     estimate = f", about {duration_text(length.seconds)} to go" if length.seconds else ""
     epochs = length.steps / task.steps_per_epoch
     log.info(f"Length:    {length.steps:,} steps, {epochs:,.1f} epochs{estimate}")
@@ -151,10 +150,7 @@ class _Evaluations(keras.callbacks.Callback):
         log.info(f"Step {step:,}: {text}{alarm if scores.collapsed else ''}")
 
 
-def _choose_length(
-    task: Task[Any], budget: Budget, scoring_seconds: float, evaluator: Evaluator[Any]
-) -> _Length:
-    """`scoring_seconds` is how long it took to score the untrained model."""
+def _choose_length(task: Task[Any], budget: Budget, evaluator: Evaluator[Any]) -> _Length:
     config = task.config
     if config.steps or config.epochs:
         count = config.steps or math.ceil(config.epochs * task.steps_per_epoch)
@@ -167,10 +163,12 @@ def _choose_length(
     )
 
     pace = steps.measure_pace(task, minutes)
-    per_score = (1 - evaluator.final_share) * scoring_seconds
+    per_score = evaluator.seconds_to_watch
     to_export = evaluator.starts_to_finish * pace.seconds_to_start
-    budget = budget.reserving(scoring_seconds - per_score + to_export + _SECONDS_TO_REPORT)
-    affordable = 1 + max(int(_MOST_FOR_SCORING * budget.left / per_score), 0)
+    to_report = _SECONDS_TO_REPORT + per_score  # its pictures take another pass
+    budget = budget.reserving(per_score + evaluator.seconds_to_test + to_export + to_report)
+    share = _MOST_FOR_SCORING * (4 if config.keep_best else 1)
+    affordable = 1 + max(int(share * budget.left / per_score), 0)
     evaluations = min(config.evaluations, affordable)
     count = pace.steps_in(budget.left - per_score * (evaluations - 1))
     count, evaluations = map(

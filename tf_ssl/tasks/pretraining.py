@@ -72,8 +72,10 @@ class Pretraining(Task[PretrainingConfig]):
         return defaults.pretraining(self.config, self.devices.on_gpu, self.is_pretrained)
 
     def model(self) -> TwoViews:
-        any_size = self.config.view_size != self.config.image_size
-        return building.method(self.config, initial_encoder.make(self.config, any_size))
+        config = self.config
+        has_small_views = getattr(config.method_settings, "small_views", 0)
+        any_size = has_small_views or config.view_size != config.image_size
+        return building.method(config, initial_encoder.make(config, bool(any_size)))
 
     def evaluator(self, model: TwoViews) -> "_Evaluator":
         return _Evaluator(self, model)

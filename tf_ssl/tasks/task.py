@@ -2,12 +2,14 @@
 
 import abc
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import keras
 import numpy as np
 
+from tf_ssl.core.budget import Budget
 from tf_ssl.core.errors import UsageError
 from tf_ssl.core.messages import log, report_left_out, report_skipped
 from tf_ssl.data.dataset import Dataset
@@ -19,7 +21,7 @@ from tf_ssl.runs import manifest
 from tf_ssl.runs.config import RunConfig
 from tf_ssl.runs.request import Request
 from tf_ssl.tasks import defaults, initial_encoder, inputs
-from tf_ssl.training import fitting
+from tf_ssl.training import fitting, processor
 from tf_ssl.training.devices import Devices
 
 C = TypeVar("C", bound=RunConfig)
@@ -69,7 +71,9 @@ class Task(abc.ABC, Generic[C]):
     def choose_input(self, listed: inputs.Listed) -> bool:
         """Settles the encoder and its input, and says whether it is pretrained."""
         count = listed.sources["data"].splits["train"].size
-        config = defaults.with_encoder(self.config, listed.side, count, self.devices.on_gpu)
+        # Workers may differ in speed, and must all choose the same network.
+        speed = processor.relative_speed() if self.devices.replicas == 1 else 0
+        config = defaults.with_encoder(self.config, listed.side, count, self.devices.on_gpu, speed)
         self.config, is_pretrained = initial_encoder.with_input(
             config, listed.side, self.devices.on_gpu
         )
@@ -116,18 +120,25 @@ class Evaluator(abc.ABC, Generic[T]):
     A subclass sets up what `measure` needs before it calls this constructor.
     """
 
-    final_share = 0.5  # of the time that scoring the start took: what the final score will take
+    most_at_start = sys.maxsize  # test images, on which the start is scored
     starts_to_finish = 0.5  # what exporting takes, in units of the time to start training
 
     def __init__(self, task: T, model: Any, kept: keras.Model | None = None) -> None:
         """`kept` is the part of the model whose best weights are kept, if not all of it."""
         self.task, self.model, self.config = task, model, task.config
         self.best = BestWeights(kept or model, task.config.keep_best)
-        self._starts = [self._measure_final()]
+        clock = Budget()
         self.before = self.scores(self.latest)
+        self.seconds_to_watch = clock.spent
+        if task.scored is task.watched:
+            self._stride, first, self._starts = 1, task.watched, [self.latest]
+        else:
+            self._stride = -(-len(task.scored) // self.most_at_start)
+            self._starts = [self.measure(first := task.scored[:: self._stride])]
+        self.seconds_to_test = self._stride * (clock.spent - self.seconds_to_watch)
         if (batches := self.training_batches()) is not None:
             with scoring.statistics_of(batches, model.encoder):
-                self._starts.append(self.measure(task.scored))
+                self._starts.append(self.measure(first))
 
     @abc.abstractmethod
     def measure(self, images: Dataset) -> Any:
@@ -171,16 +182,13 @@ class Evaluator(abc.ABC, Generic[T]):
         """Puts the best weights back, and returns the scores and the verdict."""
         if self.best.restore():
             del self.latest
-        self.final = self._measure_final()
+        is_watched = self.task.scored is self.task.watched
+        self.final = self.latest if is_watched else self.measure(self.task.scored)
         after, starts = self.scores(self.final), [*map(self.scores, self._starts)]
         names = ("before", "before_with_statistics")
-        summary = {name: each.values for name, each in zip(names, starts, strict=False)}
-        outcome = {"verdict": verdict(after, starts, self.guesses()), "after": after.values}
-        return summary | outcome | {"weights_of_step": self.best.step} | self.details()
-
-    def _measure_final(self) -> Any:
-        is_watched = self.task.scored is self.task.watched
-        return self.latest if is_watched else self.measure(self.task.scored)
+        summary: dict[str, Any] = {k: each.values for k, each in zip(names, starts, strict=False)}
+        summary |= {"verdict": verdict(after, starts, self.guesses(), self._stride)}
+        return summary | {"after": after.values, "weights_of_step": self.best.step} | self.details()
 
 
 class BestWeights:

@@ -30,7 +30,6 @@ class DenseEvaluator(Evaluator[Task[DenseConfig]]):
     def __init__(self, task: Task[DenseConfig], model: DenseMethod) -> None:
         self._annotated, self._answer = cast(AnnotatedSet, task.scored), predict_function(model)
         self._facts = self._annotated.examples.kind.facts
-        self.final_share = len(task.scored) / (len(task.scored) + len(task.watched))
         super().__init__(task, model)
 
     def scores(self, measured: _Result) -> Scores:
