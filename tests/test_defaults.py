@@ -19,6 +19,7 @@ from tf_ssl.tasks import defaults
         ({"method": "supervised", "minutes": 15}, 50_000, 2, "fastnet"),
         ({"method": "supervised", "minutes": 15, "image_size": 64}, 50_000, 10, "fastnet"),
         ({"method": "supervised", "epochs": 500}, 50_000, 10, "fastnet"),
+        ({"method": "supervised"}, 50_000, 100, "fastnet"),
         ({"method": "sla", "minutes": 15}, 50_000, 10, "fastnet"),
         ({"method": "sla", "minutes": 60}, 50_000, 10, "fastnetx2"),
         ({"method": "sla", "minutes": 60, "encoder": "resnet20"}, 50_000, 10, "resnet20"),

@@ -51,7 +51,9 @@ def run(main: Main, after_a_stop: str = "") -> NoReturn:
             logging.getLogger(name).disabled = True
     gc.set_threshold(100_000)  # importing and tracing make millions of objects, and free few
     try:
-        sys.exit(main(sys.argv[1:]))
+        status = main(sys.argv[1:])
+        gc.freeze()  # or Python would spend a second on them as it exits
+        sys.exit(status)
     except UsageError as error:
         leave(2, f"Error: {error}")
     except (Stopped, OSError) as error:

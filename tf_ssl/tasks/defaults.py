@@ -47,7 +47,6 @@ _OF_AN_OPTIMIZER = (
     "drop_factors",
 )
 _LARGE_SET, _FEWEST_FOR_FASTNET = 100_000, 1000
-_CPU_MINUTES = 20
 # What an AVX2 core trains `fastnetx2` on, and the images after which that has overtaken `fastnet`.
 _WIDE_PIXELS_A_SECOND, _IMAGES_FOR_WIDTH = 100 * 32**2, 400_000
 # With AdamW, the top block then learns at about 5e-5. Much more undoes the pretraining.
@@ -78,10 +77,10 @@ def with_encoder(config: C, side: int, count: int, on_gpu: bool, speed: float = 
 
 def _has_time_for_width(config: RunConfig, side: int, speed: float) -> bool:
     """Twice the width costs four times as much, which only a long run repays."""
-    minutes = 0 if config.steps or config.epochs else config.minutes or _CPU_MINUTES
     size = config.image_size or image_size("fastnetx2", side, on_gpu=False)
     passes = len(transform_sets.members(getattr(config.method_settings, "transforms", "0")))
-    return 60 * minutes * speed * _WIDE_PIXELS_A_SECOND / size**2 / passes >= _IMAGES_FOR_WIDTH
+    pixels = 60 * (config.minutes or 0) * speed * _WIDE_PIXELS_A_SECOND
+    return pixels / size**2 / passes >= _IMAGES_FOR_WIDTH
 
 
 def for_transformer(config: C) -> C:
@@ -194,7 +193,7 @@ def dense(config: DenseConfig) -> DenseConfig:
 def length(config: RunConfig, steps_per_epoch: int, on_gpu: bool) -> tuple[int, float]:
     """Returns the steps that a run of no stated length wants, and the minutes it may take."""
     steps = max(200 * steps_per_epoch, 3000)
-    return steps, 1.75 if config.data == DIGITS else 8 * 60 if on_gpu else _CPU_MINUTES
+    return steps, 1.75 if config.data == DIGITS else 8 * 60 if on_gpu else 20
 
 
 def for_sound(config: RunConfig) -> dict[str, Any]:
