@@ -36,7 +36,7 @@ def new_model(method, optimizer=None, **compile_options):
     options = {
         "byol": {"hidden_size": 16},
         "fast_byol": {"hidden_size": 16, "projection_size": 4, "whiten_targets": True}
-        | {"small_views": 2, "views": tf_ssl.view_pair(8)},
+        | {"small_views": 2},
         "simsiam": {"hidden_size": 64},
     }.get(method, {})
     if METHODS[method].family == "classification":
