@@ -13,6 +13,8 @@ from tf_ssl.tasks import defaults
         ({"method": "byol"}, 999, 2, "resnet8"),
         ({"method": "byol", "image_size": 24}, 1000, 2, "resnet8"),
         ({"method": "byol", "view_size": 12}, 1000, 2, "resnet8"),
+        ({"method": "byol", "optimizer": "adamw"}, 1000, 2, "resnet8"),
+        ({"method": "byol", "learning_rate": 0.01}, 1000, 2, "resnet8"),
         ({"method": "simclr"}, 1000, 2, "resnet8"),
         ({"method": "supervised", "minutes": 5}, 50_000, 10, "fastnet"),
         ({"method": "supervised", "minutes": 15}, 50_000, 10, "fastnetx2"),

@@ -68,7 +68,12 @@ def with_encoder(config: C, side: int, count: int, on_gpu: bool, speed: float = 
             usual = "fastnetx2"
     if isinstance(config, PretrainingConfig) and config.method == "byol" and not on_gpu:
         has_room = min(config.image_size or side, 2 * (config.view_size or side)) >= 32
-        if has_room and count >= _FEWEST_FOR_FASTNET and not config.is_sound:
+        if (
+            has_room
+            and count >= _FEWEST_FOR_FASTNET
+            and _allows_muon(config)
+            and not config.is_sound
+        ):
             usual = "fastnet"
     if isinstance(config, FewShotConfig):
         usual = "resnet12" if on_gpu else "conv4"
@@ -201,12 +206,18 @@ def for_sound(config: RunConfig) -> dict[str, Any]:
     return WHOLE_IMAGE | NO_COLOR_CHANGES | {"flip": 0.0, "turn": 0.0} if config.is_sound else {}
 
 
+def _allows_muon(config: RunConfig) -> bool:
+    """A rate that is given without an optimizer is not Muon's."""
+    if "optimizer" in config.given:
+        return config.optimizer == "muon"
+    return config.given.isdisjoint(_OF_AN_OPTIMIZER)
+
+
 def _with_muon(config: C, **more: Any) -> C:
-    """For a network of ours that starts from scratch. A rate that is given is not Muon's."""
-    if "optimizer" not in config.given:
-        if config.encoder_spec.weights or not config.given.isdisjoint(_OF_AN_OPTIMIZER):
-            return config
-    elif config.optimizer != "muon":
+    """For a network of ours that starts from scratch, or wherever the user asks for Muon."""
+    if not _allows_muon(config) or (
+        config.encoder_spec.weights and "optimizer" not in config.given
+    ):
         return config
     chosen = {"optimizer": "muon", "schedule": "cosine", "warmup": 0.05, **more}
     if not config.given.isdisjoint(("drops", "drop_factors")):
