@@ -10,9 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import ThreadpoolController
 
 PENALTIES = np.logspace(5, -6, 45)  # BYOL's range; each is L in `mean CE + L |W|^2 / 2`
 _PATIENCE = 8
+_FEWEST_FOR_THREADS = 1e9  # products in one pass over the features
 _NEVER = -30.0  # the logit of a class with no example
 
 
@@ -61,6 +63,9 @@ def _path(
     solvers = [
         LogisticRegression(max_iter=300, warm_start=True, class_weight=weigh) for _ in columns
     ]
+    # NumPy, SciPy and scikit-learn each keep threads, which spin on the cores that the next needs.
+    pools = ThreadpoolController()
+    threads = None if features.size * classes >= _FEWEST_FOR_THREADS else 1
     for penalty in penalties:
         kernel, bias = np.zeros((features.shape[1], classes)), np.full(classes, _NEVER)
         for number, (solver, column) in enumerate(zip(solvers, columns, strict=True)):
@@ -68,7 +73,7 @@ def _path(
             if len(seen) == 1:
                 bias[number if targets.ndim == 2 else seen] = -_NEVER if seen.any() else _NEVER
                 continue
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), pools.limit(limits=threads):
                 warnings.simplefilter("ignore", ConvergenceWarning)  # at the weakest penalties
                 warnings.filterwarnings("ignore", "The number of unique classes")  # few labels
                 solver.set_params(C=1 / (penalty * len(column))).fit(centred, column)
