@@ -15,6 +15,7 @@ from tf_ssl.tasks import defaults
         ({"method": "byol", "view_size": 12}, 1000, 2, "resnet8"),
         ({"method": "byol", "optimizer": "adamw"}, 1000, 2, "resnet8"),
         ({"method": "byol", "learning_rate": 0.01}, 1000, 2, "resnet8"),
+        ({"method": "byol", "minutes": 2}, 1000, 2, "resnet8"),
         ({"method": "simclr"}, 1000, 2, "resnet8"),
         ({"method": "supervised", "minutes": 5}, 50_000, 10, "fastnet"),
         ({"method": "supervised", "minutes": 15}, 50_000, 10, "fastnetx2"),

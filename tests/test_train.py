@@ -191,6 +191,13 @@ def test_minutes_become_steps_once(run, tiny, monkeypatch):
     assert result.config["steps"] == result.summary["steps"] == 30
 
 
+@pytest.mark.parametrize(("length", "count"), [("--minutes=0.01", 12), ("--steps=2", 60)])
+def test_a_short_run_is_scored_on_fewer_images(length, count, run, tiny, colours, monkeypatch):
+    monkeypatch.setattr("tf_ssl.tasks.pretraining._SCORED_PER_MINUTE", 12)
+    monkeypatch.setattr(steps, "measure_pace", lambda *_: steps.Pace(1, 1))
+    assert run(tiny, f"--data={colours}", length).summary["scored_on"].startswith(f"{count} test")
+
+
 def test_slow_reading_does_not_shorten_a_run_of_no_stated_length(run, tiny, monkeypatch):
     monkeypatch.setattr(steps, "measure_pace", lambda *_: steps.Pace(0, 2))
     monkeypatch.setattr(train, "Budget", lambda: budget.Budget(began=time.monotonic() - 3600))

@@ -66,18 +66,19 @@ def with_encoder(config: C, side: int, count: int, on_gpu: bool, speed: float = 
             usual = "fastnetx2" if _has_time_for_width(config, side, speed) else "fastnet"
         elif is_small:
             usual = "fastnetx2"
-    if isinstance(config, PretrainingConfig) and config.method == "byol" and not on_gpu:
-        has_room = min(config.image_size or side, 2 * (config.view_size or side)) >= 32
-        if (
-            has_room
-            and count >= _FEWEST_FOR_FASTNET
-            and _allows_muon(config)
-            and not config.is_sound
-        ):
-            usual = "fastnet"
+    if isinstance(config, PretrainingConfig) and not on_gpu and _suits_fastnet(config, side, count):
+        usual = "fastnet"
     if isinstance(config, FewShotConfig):
         usual = "resnet12" if on_gpu else "conv4"
     return config.with_defaults(encoder=usual)
+
+
+def _suits_fastnet(config: PretrainingConfig, side: int, count: int) -> bool:
+    """Its steps cost twice those of ResNet-8, which stays ahead in the shortest runs."""
+    has_room = min(config.image_size or side, 2 * (config.view_size or side)) >= 32
+    is_long = count >= _FEWEST_FOR_FASTNET and (config.minutes or math.inf) >= 3
+    is_measured = config.method == "byol" and _allows_muon(config) and not config.is_sound
+    return has_room and is_long and is_measured
 
 
 def _has_time_for_width(config: RunConfig, side: int, speed: float) -> bool:

@@ -21,7 +21,7 @@ from tf_ssl.training.callbacks import MetricsLog, Progress, StepTimer, TimeLimit
 from tf_ssl.training.checkpoints import Checkpointing
 
 _FEWEST_SHOWN, _FEWEST_STEPS = 150, 10
-_SECONDS_TO_REPORT = 5
+_SECONDS_TO_REPORT, _MOST_PICTURED = 5, 4000  # images that the model sees again for the report
 _MOST_FOR_SCORING = 0.05  # share of a timed run; four times that where scores choose the weights
 _FOR_LESS_MEMORY = (
     "In a new `run_dir`, lower `batch_size`, or give the same one with a higher `accumulate`."
@@ -165,7 +165,7 @@ def _choose_length(task: Task[Any], budget: Budget, evaluator: Evaluator[Any]) -
     pace = steps.measure_pace(task, minutes)
     per_score = evaluator.seconds_to_watch
     to_export = evaluator.starts_to_finish * pace.seconds_to_start
-    to_report = _SECONDS_TO_REPORT + per_score  # its pictures take another pass
+    to_report = _SECONDS_TO_REPORT + per_score * min(_MOST_PICTURED / len(task.watched), 1)
     budget = budget.reserving(per_score + evaluator.seconds_to_test + to_export + to_report)
     share = _MOST_FOR_SCORING * (4 if config.keep_best else 1)
     affordable = 1 + max(int(share * budget.left / per_score), 0)

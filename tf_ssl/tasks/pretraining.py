@@ -1,5 +1,6 @@
 """A run that learns without labels, and is scored by what its features can do."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from tf_ssl.runs.config import PretrainingConfig
 from tf_ssl.tasks import building, defaults, initial_encoder
 from tf_ssl.tasks.task import Evaluator, Task
 
-_MOST_SCORED = 10_000  # in the bank, and among the queries
+_MOST_SCORED, _SCORED_PER_MINUTE = 10_000, 2000  # in the bank, and among the queries
 _MOST_MATCHED = 500
 
 
@@ -60,10 +61,18 @@ class Pretraining(Task[PretrainingConfig]):
         self.scored = self.watched = self.train
         self.scored_on = "training images, without labels"
         if self.has_labels:
-            self.scored = self.watched = (parts.test or parts.validation).sample(_MOST_SCORED, seed)
+            self.scored = self.watched = (parts.test or parts.validation).sample(
+                self.most_scored, seed
+            )
             self.scored_on = parts.describe_scored(len(self.scored))
         if parts.test and parts.validation:
-            self.watched = parts.validation.sample(_MOST_SCORED, seed)
+            self.watched = parts.validation.sample(self.most_scored, seed)
+
+    @property
+    def most_scored(self) -> int:
+        """A run of a few minutes would otherwise spend them on its scores."""
+        minutes = max(self.config.minutes or math.inf, 1)
+        return int(min(_MOST_SCORED, _SCORED_PER_MINUTE * minutes))
 
     def trained_on(self) -> TrainedOn:
         return TrainedOn()
@@ -86,9 +95,9 @@ class _Evaluator(Evaluator[Pretraining]):
         config = task.config
         self._encode = Batched(model.encoder, config)
         if task.has_labels:
-            self._bank = task.splits.train.labeled().sample(_MOST_SCORED, config.split_seed)
+            self._bank = task.splits.train.labeled().sample(task.most_scored, config.split_seed)
         else:
-            self._bank = task.train.sample(_MOST_SCORED, config.seed)
+            self._bank = task.train.sample(task.most_scored, config.seed)
             matched = self._bank.sample(_MOST_MATCHED, config.seed)
             views = building.views(config, config.shape[:2])
             self._views = [np.concatenate([*scoring.views_of(matched, view)]) for view in views]
