@@ -54,7 +54,7 @@ def resolve(given: Values, side: int) -> Any:
 def build(config: Any, classes: int, steps: int) -> tuple[Any, State]:
     keras.utils.set_random_seed(config.seed)
     has_labels = config.entry.family == "classification"
-    encoder = building.new_encoder(config, not has_labels and config.view_size != config.image_size)
+    encoder = building.new_encoder(config, not has_labels and config.needs_any_size)
     model = building.method(config, encoder, **({"num_classes": classes} if has_labels else {}))
     model.compile(building.optimizer(config, steps))
     model.optimizer.build(model.trainable_variables)

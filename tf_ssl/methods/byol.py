@@ -3,7 +3,6 @@
 Shapes: B images on this replica, G on all replicas, D encoder features, P projection dimensions.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -101,14 +100,10 @@ class BYOL(TwoViews):
             loss_b += (byol_loss(prediction, target1) + byol_loss(prediction, target2)) / 2
         return loss_b * 2 / (2 + len(small))
 
-    def train_step(self, data: Any) -> dict[str, Tensor]:
-        views = self.two_views(data, training=True)
+    def _further_inputs(self, data: Any) -> dict[str, Any]:
         images, _, _ = keras.utils.unpack_x_y_sample_weight(data)
         small = [self.augmented(view, images, 2 + i) for i, view in enumerate(self.smaller)]
-        # A subclass's `objective` need not know of small views.
-        objective = functools.partial(self.objective, small=small) if small else self.objective
-        self.loss_tracker.update_state(self.minimize(lambda: objective(*views)))
-        return self.get_metrics_result()
+        return {"small": small} if small else {}  # a subclass's `objective` need not take them
 
     def _smaller_views(self) -> list[View]:
         if not all(isinstance(view, View) for view in self.views):

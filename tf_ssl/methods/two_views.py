@@ -51,8 +51,8 @@ class TwoViews(Method):
         self.build_heads(size, features)
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
-        view1, view2 = self.two_views(data, training=True)
-        self.loss_tracker.update_state(self.minimize(lambda: self.objective(view1, view2)))
+        (view1, view2), more = self.two_views(data, training=True), self._further_inputs(data)
+        self.loss_tracker.update_state(self.minimize(lambda: self.objective(view1, view2, **more)))
         return self.get_metrics_result()
 
     def test_step(self, data: Any) -> dict[str, Tensor]:
@@ -63,6 +63,10 @@ class TwoViews(Method):
     def two_views(self, data: Any, training: bool) -> list[Tensor]:
         images, _, _ = keras.utils.unpack_x_y_sample_weight(data)
         return [self.augmented(view, images, i, training) for i, view in enumerate(self.views)]
+
+    def _further_inputs(self, data: Any) -> dict[str, Any]:
+        """Returns the keyword arguments that `objective` gets in training, beside the two views."""
+        return {}
 
     def get_config(self) -> dict[str, Any]:
         views = list(self.views) or None

@@ -190,6 +190,12 @@ class PretrainingConfig(ViewSettings, RunConfig):
     )  # fmt: skip
 
     @property
+    def needs_any_size(self) -> bool:
+        """Whether the encoder trains on other sizes than the one that it is scored at."""
+        has_small_views = getattr(self.method_settings, "small_views", 0) > 0
+        return has_small_views or self.view_size != self.image_size
+
+    @property
     def view_shape(self) -> tuple[int, int]:
         return self.view_size, round(self.view_size * self.width / self.height)
 

@@ -81,10 +81,8 @@ class Pretraining(Task[PretrainingConfig]):
         return defaults.pretraining(self.config, self.devices.on_gpu, self.is_pretrained)
 
     def model(self) -> TwoViews:
-        config = self.config
-        has_small_views = getattr(config.method_settings, "small_views", 0)
-        any_size = has_small_views or config.view_size != config.image_size
-        return building.method(config, initial_encoder.make(config, bool(any_size)))
+        encoder = initial_encoder.make(self.config, self.config.needs_any_size)
+        return building.method(self.config, encoder)
 
     def evaluator(self, model: TwoViews) -> "_Evaluator":
         return _Evaluator(self, model)

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-import sys
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -120,7 +120,7 @@ class Evaluator(abc.ABC, Generic[T]):
     A subclass sets up what `measure` needs before it calls this constructor.
     """
 
-    most_at_start = sys.maxsize  # test images, on which the start is scored
+    most_at_start = math.inf  # test images, on which the start is scored
     starts_to_finish = 0.5  # what exporting takes, in units of the time to start training
 
     def __init__(self, task: T, model: Any, kept: keras.Model | None = None) -> None:
@@ -130,11 +130,11 @@ class Evaluator(abc.ABC, Generic[T]):
         clock = Budget()
         self.before = self.scores(self.latest)
         self.seconds_to_watch = clock.spent
-        if task.scored is task.watched:
-            self._stride, first, self._starts = 1, task.watched, [self.latest]
-        else:
-            self._stride = -(-len(task.scored) // self.most_at_start)
-            self._starts = [self.measure(first := task.scored[:: self._stride])]
+        self._stride, first = 1, task.scored
+        if first is not task.watched and len(first) > self.most_at_start:
+            self._stride = math.ceil(len(first) / self.most_at_start)
+            first = first[:: self._stride]
+        self._starts = [self._measure_once(first)]
         self.seconds_to_test = self._stride * (clock.spent - self.seconds_to_watch)
         if (batches := self.training_batches()) is not None:
             with scoring.statistics_of(batches, model.encoder):
@@ -182,13 +182,15 @@ class Evaluator(abc.ABC, Generic[T]):
         """Puts the best weights back, and returns the scores and the verdict."""
         if self.best.restore():
             del self.latest
-        is_watched = self.task.scored is self.task.watched
-        self.final = self.latest if is_watched else self.measure(self.task.scored)
+        self.final = self._measure_once(self.task.scored)
         after, starts = self.scores(self.final), [*map(self.scores, self._starts)]
         names = ("before", "before_with_statistics")
         summary: dict[str, Any] = {k: each.values for k, each in zip(names, starts, strict=False)}
         summary |= {"verdict": verdict(after, starts, self.guesses(), self._stride)}
         return summary | {"after": after.values, "weights_of_step": self.best.step} | self.details()
+
+    def _measure_once(self, images: Dataset) -> Any:
+        return self.latest if images is self.task.watched else self.measure(images)
 
 
 class BestWeights:
