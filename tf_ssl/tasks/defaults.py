@@ -47,7 +47,7 @@ _OF_AN_OPTIMIZER = (
     "drop_factors",
 )
 _LARGE_SET, _FEWEST_FOR_FASTNET = 100_000, 1000
-# What an AVX2 core trains `fastnetx2` on, and the images after which that has overtaken `fastnet`.
+# What an AVX2 core trains `fastnetx2` on, and a guess at the images that it needs to be the better.
 _WIDE_PIXELS_A_SECOND, _IMAGES_FOR_WIDTH = 100 * 32**2, 400_000
 # With AdamW, the top block then learns at about 5e-5. Much more undoes the pretraining.
 TRANSFORMER_PACE = {"encoder_rate": 0.03, "layer_decay": 0.8}
@@ -82,7 +82,7 @@ def _suits_fastnet(config: PretrainingConfig, side: int, count: int) -> bool:
 
 
 def _has_time_for_width(config: RunConfig, side: int, speed: float) -> bool:
-    """Twice the width costs four times as much, which only a long run repays."""
+    """Twice the width costs three times as much, which only a long run repays."""
     size = config.image_size or image_size("fastnetx2", side, on_gpu=False)
     passes = len(transform_sets.members(getattr(config.method_settings, "transforms", "0")))
     pixels = 60 * (config.minutes or 0) * speed * _WIDE_PIXELS_A_SECOND
